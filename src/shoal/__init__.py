@@ -1,0 +1,73 @@
+"""The distribution strategies of `tf.distribute`, for PyTorch.
+
+These are the public names. Each is imported when it is first used, so that `import shoal` does not load PyTorch.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shoal.collectives.cross_device_ops import HierarchicalCopyAllReduce as HierarchicalCopyAllReduce
+    from shoal.collectives.cross_device_ops import NcclAllReduce as NcclAllReduce
+    from shoal.collectives.cross_device_ops import ReductionToOneDevice as ReductionToOneDevice
+    from shoal.collectives.cross_device_ops import SharedMemoryAllReduce as SharedMemoryAllReduce
+    from shoal.data.datasets import InputContext as InputContext
+    from shoal.errors import MismatchError as MismatchError
+    from shoal.errors import UnavailableError as UnavailableError
+    from shoal.strategies.base import Strategy as Strategy
+    from shoal.strategies.base import ValueContext as ValueContext
+    from shoal.strategies.central_storage import CentralStorageStrategy as CentralStorageStrategy
+    from shoal.strategies.default import get_replica_context as get_replica_context
+    from shoal.strategies.default import get_strategy as get_strategy
+    from shoal.strategies.default import has_strategy as has_strategy
+    from shoal.strategies.default import in_cross_replica_context as in_cross_replica_context
+    from shoal.strategies.factory import get_distribution_strategy as get_distribution_strategy
+    from shoal.strategies.factory import get_strategy_scope as get_strategy_scope
+    from shoal.strategies.mirrored import MirroredStrategy as MirroredStrategy
+    from shoal.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
+    from shoal.training.batch_norm import sync_batch_norm as sync_batch_norm
+    from shoal.training.losses import get_loss_reduction as get_loss_reduction
+    from shoal.training.losses import global_mean as global_mean
+    from shoal.training.session import no_sync as no_sync
+    from shoal.values.enums import ReduceOp as ReduceOp
+    from shoal.values.enums import VariableAggregation as VariableAggregation
+    from shoal.values.enums import VariableSynchronization as VariableSynchronization
+    from shoal.values.per_replica import Mirrored as Mirrored
+    from shoal.values.per_replica import PerReplica as PerReplica
+    from shoal.values.replica import ReplicaContext as ReplicaContext
+    from shoal.values.scope import cache_variable_reads as cache_variable_reads
+    from shoal.values.structures import assert_mirrored as assert_mirrored
+    from shoal.values.structures import is_distributed_variable as is_distributed_variable
+    from shoal.values.structures import is_mirrored as is_mirrored
+    from shoal.values.structures import is_sync_on_read as is_sync_on_read
+    from shoal.values.structures import regroup as regroup
+    from shoal.values.structures import select_replica as select_replica
+    from shoal.values.structures import select_replica_mirrored as select_replica_mirrored
+    from shoal.values.structures import update_regroup as update_regroup
+    from shoal.values.structures import validate_colocate as validate_colocate
+    from shoal.values.structures import (
+        validate_colocate_distributed_variable as validate_colocate_distributed_variable,
+    )
+    from shoal.values.structures import value_container as value_container
+    from shoal.values.variables import MirroredVariable as MirroredVariable
+    from shoal.values.variables import SyncOnReadVariable as SyncOnReadVariable
+    from shoal.values.variables import Variable as Variable
+else:
+    import ast
+    import importlib
+
+    _HOMES = {
+        alias.name: node.module
+        for node in ast.walk(ast.parse(__loader__.get_source(__name__)))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("shoal.")
+        for alias in node.names
+    }
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,1 @@
+"""Who is in the job, and their devices. Nothing here imports torch."""

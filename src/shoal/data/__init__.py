@@ -1,0 +1,1 @@
+"""Splitting input between replicas."""

@@ -1,0 +1,1 @@
+"""Starting, watching and stopping processes, and sending a call to them."""

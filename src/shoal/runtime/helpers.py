@@ -1,0 +1,146 @@
+"""A client's helper processes: starting them, noticing that one is lost, and leaving none behind."""
+
+import fcntl
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from shoal.errors import UnavailableError
+from shoal.runtime.interrupts import ABORT_SIGNAL
+from shoal.runtime.waiting import TICK
+
+# A fresh interpreter, which finds modules where the client does and never sees the user's script.
+_BOOTSTRAP = (
+    "import importlib, json, sys; entry, sys.path[:], *sockets = json.loads(sys.argv[1]); "
+    "importlib.import_module(entry).main(*sockets)"
+)
+_GRACE = 1.0  # Seconds for which a helper may finish by itself before it is killed.
+
+_lifelines: set[int] = set()
+
+
+def _drop_lifelines() -> None:
+    """A forked DataLoader worker must not keep the helpers alive."""
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def frozen_timeout() -> float:
+    """The seconds after which a stopped process counts as lost."""
+    text = os.environ.get("SHOAL_HEARTBEAT_TIMEOUT", "").strip() or "30"
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ValueError(
+        f"SHOAL_HEARTBEAT_TIMEOUT={text!r} is not a positive number of seconds. Write 30, for example."
+    )
+
+
+class HelperProcess:
+    """One helper. It has a socket for calls, and another for its part in collectives."""
+
+    def __init__(self, name: str, entry_module: str) -> None:
+        self.name = name
+        self._timeout = frozen_timeout()
+        self.call_socket, their_calls = socket.socketpair()
+        self.group_socket, their_group = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+        sockets = [their_calls.fileno(), their_group.fileno()]
+        with their_calls, their_group, open(their_lifeline, "rb") as lifeline:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    *["-O"] * sys.flags.optimize,
+                    "-P",  # A `json.py` in the working directory is not the bootstrap's business.
+                    "-c",
+                    _BOOTSTRAP,
+                    json.dumps([entry_module, [str(path) for path in sys.path], *sockets]),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[*sockets, their_lifeline],
+                start_new_session=True,  # Ctrl-C goes to the client alone, which stops the step in good order.
+            )
+            _kill_when_cut(lifeline.fileno(), self._process.pid)
+        self._frozen_since: float | None = None
+        self._ended = threading.Event()
+        self.in_call = False
+        threading.Thread(target=self._await_end, name=f"shoal {name}", daemon=True).start()
+
+    def abort_step(self) -> None:
+        """Asks the helper to stop the step that it is running."""
+        self._process.send_signal(ABORT_SIGNAL)
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether a signal has ended it."""
+        return (self._process.returncode or 0) < 0
+
+    def check(self) -> None:
+        """Raises `UnavailableError` if the helper is lost."""
+        if self._ended.is_set():
+            raise UnavailableError(f"{self.name} {_describe_end(self._process.returncode)}.")
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:
+                self._frozen_since = None
+            elif self._frozen_since is None:
+                self._frozen_since = time.monotonic()
+            elif time.monotonic() - self._frozen_since > self._timeout:
+                raise UnavailableError(
+                    f"{self.name} has been frozen for {self._timeout:g} s. "
+                    "Set SHOAL_HEARTBEAT_TIMEOUT to wait for longer."
+                )
+
+    def stop(self, *, gently: bool) -> None:
+        """Ends the helper and whatever it started. In a forked child of the client it does nothing."""
+        if self._lifeline not in _lifelines:
+            return
+        self.in_call = False
+        if gently:
+            with suppress(OSError):
+                self.call_socket.shutdown(socket.SHUT_RDWR)
+        if not self._ended.wait(_GRACE if gently else 0):
+            self._process.kill()
+            self._ended.wait()
+        self.call_socket.close()
+        self.group_socket.close()
+        _lifelines.remove(self._lifeline)
+        os.close(self._lifeline)
+        self._lifeline = -1
+
+    def _await_end(self) -> None:
+        self._process.wait()
+        self._ended.set()
+        while self.in_call:  # The client may be deep in a long step of its own.
+            signal.pthread_kill(threading.main_thread().ident or 0, ABORT_SIGNAL)
+            time.sleep(TICK)
+
+
+def _kill_when_cut(lifeline: int, process_group: int) -> None:
+    """Has the kernel kill a process group when the pipe's other end closes, as it does if the client is killed.
+
+    Other platforms lack this. There a helper ends when it next waits for its client.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -process_group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _describe_end(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    cause = ", which is what the system sends when no memory is left" if -status == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{cause}"

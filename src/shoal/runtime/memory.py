@@ -1,0 +1,83 @@
+"""A tensor's bytes, reached without NumPy, whose aliases would leave the storage changed for good."""
+
+import ctypes
+
+import torch
+import xxhash
+
+from shoal import torch_internals
+
+_Bytes = ctypes.c_char * 2**46  # One type for every length: ctypes is slow to make new ones.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def view_bytes(owner: object, address: int, size: int) -> memoryview:
+    """The `size` bytes at `address`, which stay valid because the view keeps `owner` alive."""
+    if size == 0:
+        return memoryview(bytearray())
+    memory = _Bytes.from_address(address)
+    memory.owner = owner  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")[:size]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order of dimensions."""
+    if tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a storage, a dtype, a shape and strides say everything about the tensor's values."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_quantized
+        or tensor.is_nested
+        or tensor.is_meta
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or torch_internals.intercepts_operators(tensor)
+    )
+
+
+def flat(dense: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's elements as a vector, in the order of memory."""
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def whole_storage(storage: torch.UntypedStorage) -> torch.Tensor:
+    """A vector of the storage's bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def on_storage(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+) -> torch.Tensor:
+    """A tensor that views `storage`."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def tensor_bytes(dense: torch.Tensor) -> memoryview:
+    """The bytes of a dense tensor, to be read only. They are copied if it is not on the CPU."""
+    dense = dense if dense.is_cpu else dense.cpu()
+    address = torch_internals.storage_address(dense) + int(dense.storage_offset()) * dense.element_size()
+    return view_bytes(dense, address, dense.nbytes)
+
+
+def are_bytes_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Compares two vectors of bytes of one length, on the CPU, at the speed of memory."""
+    return bool(_memcmp(first.data_ptr(), second.data_ptr(), first.nbytes) == 0)
+
+
+def digest(tensor: torch.Tensor) -> int:
+    """A hash of the tensor's values that every process computes alike."""
+    if tensor.is_sparse:
+        return hash(tuple(map(digest, torch_internals.sparse_parts(tensor))))
+    if not is_ordinary(tensor):
+        return 0 if tensor.is_meta else hash(tensor.detach().to_dense().dequantize().abs().sum().item())
+    return xxhash.xxh3_64_intdigest(tensor_bytes(tensor if is_dense(tensor) else tensor.contiguous()))

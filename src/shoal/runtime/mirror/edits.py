@@ -1,0 +1,151 @@
+"""What the script changed between two calls, and whether it can be sent."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+from shoal.runtime.mirror import kinds, pickling
+from shoal.runtime.mirror.bindings import Global, Placeholder
+from shoal.runtime.mirror.code_nodes import BindingNode, ClassNode, CodeModuleNode, FunctionNode, words_of
+from shoal.runtime.mirror.graph import Graph, Observer, descendants
+from shoal.runtime.mirror.nodes import CONTENT, Node
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, StorageNode, TensorNode
+
+Dropped = dict[Any, tuple[Node, ...]]
+
+
+class Edits(Observer):
+    """Observes the client's walks before its calls. Edits stay here until they have been sent."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._handles = itertools.count(1)
+        self.unsent: weakref.WeakKeyDictionary[Node, Dropped] = weakref.WeakKeyDictionary()
+        """For each edited node, the keys of its changed slots, with the nodes that they had linked to."""
+        self.bindings: dict[int, weakref.ref[BindingNode]] = {}
+        """The variables that keep something alive."""
+        self.words: set[str] = set()
+        self.code_modules: list[CodeModuleNode] = []
+        self.refusals: list[TypeError] = []
+
+    def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
+        return next(self._handles)
+
+    def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
+        self.add(node, keys, dropped)
+        if type(node) is BindingNode:
+            if (node.links or node.opaque) and not node.is_import:
+                self.bindings[node.handle] = weakref.ref(node)
+        elif type(node) is FunctionNode:
+            self.words |= words_of(node)
+
+    def add(self, node: Node, keys: Any, dropped: Dropped) -> None:
+        """Notes slots that have to be sent."""
+        slots = self.unsent.setdefault(node, {})
+        for key in keys:
+            slots[key] = slots.pop(key, None) or dropped.get(key, ())
+
+    def prepare(self, node: Node, keys: list[Any], forgiving: bool) -> list[Any]:
+        if type(node) is BindingNode and keys:
+            error = self._try_pickling(node.seen)
+            if error is not None and (forgiving or _is_imported(node)):
+                node.substitute = Placeholder(
+                    _cannot_send(node.name, node.seen, error), type(node.seen).__name__
+                )
+        elif type(node) is ClassNode and node.needs_filling:
+            node.left_out.update(key for key in keys if self._try_pickling(node.read(key)))
+            return [key for key in keys if key not in node.left_out]
+        return keys
+
+    def revisit(self, node: Node, forgiving: bool) -> None:
+        if type(node) is BindingNode:
+            if node.substitute is not None and not forgiving and not _is_imported(node):
+                self.refusals.append(TypeError(node.substitute.reason))
+        elif type(node) is CodeModuleNode:
+            self.code_modules.append(node)
+
+    def unpicklable(self, label: str, value: object, error: Exception) -> bool:
+        self.refusals.append(TypeError(_cannot_send(label, value, error)))
+        return True
+
+    def forget_stale_bindings(self) -> None:
+        """Lets go of what the script has deleted or replaced, even if no step reads the variable again."""
+        for handle, reference in list(self.bindings.items()):
+            node = reference()
+            if node is not None and node.is_stale():
+                node.forget()
+                self.add(node, [CONTENT], {})
+            if node is None or not (node.links or node.opaque):
+                del self.bindings[handle]
+
+    def _try_pickling(self, value: object) -> Exception | None:
+        def name(obj: object) -> object:
+            is_checked_elsewhere = isinstance(obj, torch.Tensor) or kinds.kind_of(obj) in (
+                FunctionNode,
+                ClassNode,
+            )
+            return (
+                0 if is_checked_elsewhere or id(obj) in self._graph.local_ids or self._is_sent(obj) else None
+            )
+
+        if type(value) in kinds.SIMPLE or name(value) is not None:
+            return None
+        try:
+            pickling.digest(value, name)
+        except Exception as error:
+            return error
+        return None
+
+    def _is_sent(self, obj: object) -> bool:
+        node = self._graph.find_id(id(obj))
+        return node is not None and node.is_sent
+
+
+def check_edit(node: Node, slots: Dropped) -> None:
+    """Refuses an edit that would give other numbers than the same edit made by each replica for itself."""
+    if not node.is_sent:
+        if isinstance(node, TensorNode) and torch.nn.parameter.is_lazy(node.get()):
+            raise ValueError(
+                f"`{node.name}` belongs to a lazy module and has no values yet, so each replica would initialise it "
+                "differently. Call the model on one batch before the first strategy.run."
+            )
+        is_refused = type(node) is OrdinaryTensorNode and node.storage.has_diverged
+        label = node.name
+    elif type(node) is StorageNode:
+        is_refused, label = node.has_diverged and node.constant() is None, node.name
+    else:
+        overwritten = [
+            key for key, dropped in slots.items() if dropped and _overwrites_own_state(node, key, dropped)
+        ]
+        is_refused, label = bool(overwritten), node.label(overwritten[0]) if overwritten else ""
+    if is_refused:
+        raise RuntimeError(
+            f"Steps have left a different value in `{label}` on each replica, and the script sees only the first "
+            "replica's. Outside strategy.run it can be cleared, or filled with a constant. Make any other change, "
+            "such as detach(), inside strategy.run."
+        )
+
+
+def _overwrites_own_state(node: Node, key: Any, dropped: tuple[Node, ...]) -> bool:
+    if node.is_code:
+        return False
+    if not any(type(old) is StorageNode and old.has_diverged for old in descendants(dropped)):
+        return False
+    fresh = (
+        new for new in descendants(node.links.get(key, ())) if type(new) is StorageNode and not new.is_sent
+    )
+    return any(storage.constant() is None for storage in fresh)
+
+
+def _is_imported(node: BindingNode) -> bool:
+    return type(node.get()) is Global and node.get().is_imported
+
+
+def _cannot_send(label: str, value: object, error: Exception) -> str:
+    return (
+        f"The step refers to `{label}`, a {type(value).__name__}, which cannot be sent to the other replicas "
+        f"({error}). Keep progress bars, log writers, files and locks outside the step: return what they need "
+        "from it, and use them after strategy.run."
+    )

@@ -1,0 +1,128 @@
+"""What a step changed on one replica, and whether it changed the same on the others."""
+
+import marshal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+
+from shoal import torch_internals
+from shoal.errors import MismatchError
+from shoal.runtime import memory
+from shoal.runtime.mirror import pickling
+from shoal.runtime.mirror.code_nodes import BindingNode
+from shoal.runtime.mirror.graph import Graph, Observer
+from shoal.runtime.mirror.nodes import Node, Scope
+from shoal.runtime.mirror.tensor_nodes import GRADIENT, StorageNode
+
+Exchange = Callable[[bytes], list[bytes]]
+
+_CAPTURED = (
+    "The step changed `{}` differently on each replica, and the script would see only the first replica's change. "
+    "Return the value from the step and combine it with strategy.reduce or strategy.gather, or accumulate it in a "
+    "shoal.Variable(..., synchronization='on_read', aggregation='sum'). "
+    "State that each replica should keep for itself belongs in an attribute of a module."
+)
+
+
+class Effects(Observer):
+    """Observes the walk after a step."""
+
+    is_after_step = True
+
+    def __init__(self, graph: Graph, serial: int) -> None:
+        self._graph, self._serial = graph, serial
+        self.nodes: list[Node] = []
+        """Those that the step changed or built."""
+        self.built: list[Node] = []
+
+    def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
+        """Replicas that build an object in the same place give it the same handle, without a word between them."""
+        known_key = self._graph.find_id(id(key))
+        place = self._serial, parent and parent.handle, known_key.handle if known_key else key, position
+        return -(xxhash.xxh3_64_intdigest(repr(place).encode()) | 1 << 63)
+
+    def prepare(self, node: Node, keys: list[Any], forgiving: bool) -> list[Any]:
+        if type(node) is BindingNode and node.is_import:
+            node.forget()  # The next call sends the module, as if the script had imported it.
+            return []
+        return keys
+
+    def changed(self, node: Node, keys: list[Any], dropped: dict[Any, tuple[Node, ...]]) -> None:
+        if node.is_new:
+            self.built.append(node)
+        if node.is_new or len(keys) > 1 or keys[0] is not GRADIENT:
+            self.nodes.append(node)
+
+    def compare(self, exchange: Exchange) -> None:
+        """Raises `MismatchError` for a change that had to be alike and was not. Every replica calls this."""
+        mine = {node.handle: self._digest(node) for node in self.nodes if _is_compared(node)}
+        notes = exchange(marshal.dumps(sorted(mine.items()), 2) if mine else b"")
+        if notes.count(notes[0]) == len(notes):
+            return
+        # A replica that left an object alone may still agree with one that wrote the same value again.
+        tables = [dict(marshal.loads(note)) if note else {} for note in notes]
+        doubtful = [
+            handle
+            for handle in sorted(set().union(*tables), reverse=True)
+            if len({table.get(handle) for table in tables}) > 1
+        ]
+        nodes = [self._graph.by_handle.get(handle) for handle in doubtful]
+        answers = [(node.scope is Scope.OWN, self._digest(node)) if node else None for node in nodes]
+        all_answers = zip(*map(marshal.loads, exchange(marshal.dumps(answers))), strict=True)
+        culprits = []
+        for node, given in zip(nodes, all_answers, strict=True):
+            if len(set(given)) == 1:
+                continue
+            if not any(answer and answer[0] for answer in given):
+                culprits.append(node)
+            elif type(node) is StorageNode:
+                node.has_diverged = True
+        if culprits:
+            raise MismatchError(_explain(next(filter(None, culprits), None)))
+
+    def _digest(self, node: Node) -> int:
+        with torch_internals.no_torch_function():
+            if type(node) is StorageNode:
+                if node.scope is Scope.OWN and node.get().device.type != "cpu":
+                    return id(node)  # Presumed to differ, rather than waiting for the device.
+                return memory.digest(memory.whole_storage(node.get()))
+            slots = [(key, node.read(key)) for key in node.keys() if key is not GRADIENT]  # noqa: SIM118
+            with suppress(
+                Exception
+            ):  # What cannot be pickled cannot be compared, and the next call refuses it.
+                return pickling.digest(slots, self._name)
+            return 0
+
+    def _name(self, obj: object) -> object:
+        if id(obj) in self._graph.local_ids:
+            return "local"
+        node = self._graph.find_id(id(obj))
+        return None if node is None else node.handle
+
+
+def _is_compared(node: Node) -> bool:
+    if type(node) is StorageNode:
+        return node.scope is not Scope.MANAGED and not node.is_shared
+    return node.scope is not Scope.OWN
+
+
+def _explain(node: Node | None) -> str:
+    if node is None:
+        return _CAPTURED.format("an object")
+    if node.scope is Scope.MANAGED:
+        return (
+            f"The step changed `{node.name}` differently on each replica, and it has to be alike on all of them. "
+            "Base the change on a value from get_replica_context().all_reduce, or make it outside strategy.run."
+        )
+    return explain_drift(node.name) if node.scope is Scope.WEIGHT else _CAPTURED.format(node.name)
+
+
+def explain_drift(name: str) -> str:
+    """The message for a weight that a step wrote differently on each replica."""
+    return (
+        f"The step left the weight `{name}` different on each replica, so its copies would drift apart. Update "
+        "weights from the .grad that backward() leaves, or from values combined with "
+        "get_replica_context().all_reduce, and create or initialise them outside strategy.run."
+    )

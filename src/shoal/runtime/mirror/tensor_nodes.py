@@ -1,0 +1,233 @@
+"""Nodes for tensors and their storages. A storage has its own node, so that views stay views on a helper."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NoReturn, final
+
+import torch
+
+from shoal.runtime.memory import on_storage, whole_storage
+from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node
+from shoal.runtime.mirror.writes import Stamp, Watch, is_as_stamped, stamp
+from shoal.torch_internals import ACCUMULATION_HOOKS, TENSOR_HOOKS, version
+
+LAYOUT, AUTOGRAD, GRADIENT = "<layout>", "<requires_grad>", "<grad>"
+_DESCRIBED = (LAYOUT, AUTOGRAD, TENSOR_HOOKS, ACCUMULATION_HOOKS)
+_COMPUTED = "computed"
+
+
+@final
+class StorageNode(Node):
+    """The bytes behind some tensors. The tensors' nodes poll its watch."""
+
+    resident = True
+
+    def __init__(self, storage: torch.UntypedStorage, *args: Any) -> None:
+        super().__init__(storage, *args)
+        self.watch = Watch.of(storage)
+        self.seen_writes = -1
+        self.is_shared = False
+        self.dtype = torch.uint8
+        self.has_diverged = False
+        """A step has left it different on each replica."""
+
+    def keys(self) -> Iterable[Any]:
+        return [CONTENT]
+
+    def is_stale(self) -> bool:
+        return self.is_new or (self.watch.writes != self.seen_writes and not self.is_shared)
+
+    def take_snapshot(self) -> list[Any]:
+        changed = self.is_stale()
+        self.seen_writes = self.watch.writes
+        return [CONTENT] if changed else []
+
+    def constant(self) -> torch.Tensor | None:
+        """The value of every element, if they all have the same."""
+        values = whole_storage(self.get()).view(self.dtype)
+        first = values[0].clone() if len(values) else values.new_zeros(())
+        return first if bool((values == first).all()) else None
+
+    def read(self, key: Any) -> Any:
+        # Replicas' own storages may differ in size, so they can be filled but not overwritten.
+        return self.constant() if self.has_diverged else whole_storage(self.get())
+
+    @classmethod
+    def write(cls, target: Any, key: Any, value: Any) -> None:
+        if value.ndim == 0:
+            whole_storage(target).view(value.dtype).fill_(value)
+            return
+        if target.nbytes() != len(value):
+            target.resize_(len(value))
+        whole_storage(target).copy_(value)
+
+
+class TensorNode(InstanceNode):
+    """A tensor with its gradient, hooks and attributes."""
+
+    description: tuple[Any, ...] = (None,) * len(_DESCRIBED)
+    gradient_stamp: Stamp = None
+
+    def keys(self) -> Iterable[Any]:
+        return [*_DESCRIBED, GRADIENT, *super().keys()]
+
+    def is_stale(self) -> bool:
+        return super().is_stale() or self.is_tensor_stale(self.get())
+
+    def is_tensor_stale(self, tensor: torch.Tensor, accept_gradient: bool = False) -> bool:
+        """The part of `is_stale` that a region cannot do in bulk. It also polls the storage for writes."""
+        if self._describe(tensor) != self.description:
+            return True
+        self.poll(tensor)
+        if not tensor.is_leaf or is_as_stamped(tensor.grad, self.gradient_stamp):
+            return False
+        if accept_gradient:
+            self.gradient_stamp = stamp(tensor.grad)
+        return not accept_gradient
+
+    def poll(self, tensor: torch.Tensor) -> None:
+        """Lets the storage's node know of any write."""
+
+    def has_moved(self) -> bool:
+        """Whether it has been given other memory or another shape since the snapshot."""
+        return bool(self._describe_layout(self.get()) != self.description[0])
+
+    def is_written(self) -> bool:
+        """Whether the values may differ from those in the snapshot."""
+        return self.has_moved()
+
+    def accept_writes(self) -> None:
+        """Takes the values into the snapshot, because every replica is known to have written the same."""
+
+    def take_snapshot(self) -> list[Any]:
+        tensor = self.get()
+        before, self.description = self.description, self._describe(tensor)
+        changed = [
+            key for key, old, new in zip(_DESCRIBED, before, self.description, strict=True) if old != new
+        ]
+        if tensor.is_leaf and not is_as_stamped(tensor.grad, self.gradient_stamp):
+            self.gradient_stamp = stamp(tensor.grad)
+            changed.append(GRADIENT)
+        return changed + super().take_snapshot()
+
+    def read(self, key: Any) -> Any:
+        return read_tensor_slot(self.get(), key) if key in (*_DESCRIBED, GRADIENT) else super().read(key)
+
+    @classmethod
+    def write(cls, target: Any, key: Any, value: Any) -> None:
+        if key == LAYOUT:
+            target.data = value if isinstance(value, torch.Tensor) else on_storage(*value)
+        elif key == AUTOGRAD:
+            _write_autograd(target, value)
+        elif key == GRADIENT:
+            if target.is_leaf:
+                target.grad = value if value is None else value.to(target.device)
+        elif key in (TENSOR_HOOKS, ACCUMULATION_HOOKS):
+            if value is not None:
+                setattr(target, key, value)
+        else:
+            super().write(target, key, value)
+
+    def _describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        return (
+            self._describe_layout(tensor),
+            tensor.requires_grad + 2 * tensor.is_leaf,
+            id(getattr(tensor, TENSOR_HOOKS)),
+            id(getattr(tensor, ACCUMULATION_HOOKS)),
+        )
+
+    def _describe_layout(self, tensor: torch.Tensor) -> object:
+        raise NotImplementedError
+
+
+@final
+class OrdinaryTensorNode(TensorNode):
+    """A strided tensor."""
+
+    @property
+    def storage(self) -> StorageNode:
+        """The node of its storage."""
+        node: StorageNode = self.links[LAYOUT][0]  # type: ignore[assignment]
+        return node
+
+    def poll(self, tensor: torch.Tensor) -> None:
+        storage = self.storage
+        if not storage.is_shared:
+            storage.watch.poll(tensor)
+
+    def is_written(self) -> bool:
+        if self.has_moved():
+            return True
+        self.poll(self.get())
+        return self.storage.is_stale()
+
+    def accept_writes(self) -> None:
+        self.poll(self.get())
+        self.storage.take_snapshot()
+
+    def _describe_layout(self, tensor: torch.Tensor) -> object:
+        storage = weakref.ref(tensor.untyped_storage())
+        return storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+@final
+class UnusualTensorNode(TensorNode):
+    """A sparse, quantized or wrapper tensor. It is watched by its version, and sent whole."""
+
+    @property
+    def needs_filling(self) -> bool:
+        return self.get().is_leaf and self.get().grad is not None
+
+    def read(self, key: Any) -> Any:
+        return self.get().detach() if key == LAYOUT else super().read(key)
+
+    def _describe_layout(self, tensor: torch.Tensor) -> object:
+        return version(tensor), tensor.dtype, tensor.device
+
+
+def read_tensor_slot(tensor: torch.Tensor, key: str) -> Any:
+    """One of the slots that every ordinary tensor has."""
+    if key == LAYOUT:
+        return (
+            tensor.untyped_storage(),
+            tensor.dtype,
+            tensor.storage_offset(),
+            tuple(tensor.shape),
+            tensor.stride(),
+        )
+    if key == AUTOGRAD:
+        return tensor.requires_grad if tensor.is_leaf else _COMPUTED
+    if key == GRADIENT:
+        return tensor.grad.detach() if tensor.is_leaf and tensor.grad is not None else None
+    return getattr(tensor, key)
+
+
+def tensor_slots(tensor: torch.Tensor) -> list[tuple[str, Any]]:
+    """What has to be written into a new tensor that already has its layout."""
+    keys = (AUTOGRAD, TENSOR_HOOKS, ACCUMULATION_HOOKS, GRADIENT)
+    return [*((key, read_tensor_slot(tensor, key)) for key in keys), *tensor.__dict__.items()]
+
+
+def _write_autograd(tensor: torch.Tensor, state: bool | str) -> None:
+    if not tensor.is_leaf:
+        tensor.detach_()
+    tensor.requires_grad_(state is True)
+    if state == _COMPUTED:
+        with torch.inference_mode(False), torch.enable_grad():
+            _ComputedOnClient.apply(tensor, torch.zeros((), requires_grad=True))
+
+
+class _ComputedOnClient(torch.autograd.Function):
+    """Stands for a graph that stayed on the client, so that a gradient cannot be lost in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "backward() reached a tensor that was computed outside strategy.run, and its graph exists on the "
+            "client only. Compute it inside the step, or detach() it."
+        )

@@ -1,0 +1,278 @@
+"""What every strategy can do. A strategy itself only picks its devices and a driver."""
+
+import copy
+import threading
+import weakref
+from abc import ABC
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, final
+
+import torch
+
+from shoal import nest
+from shoal.data.batches import to_device
+from shoal.data.datasets import DistributedDataset, InputContext
+from shoal.runtime.interrupts import shield
+from shoal.runtime.mirror.bindings import ClientOnly
+from shoal.strategies.placement import Placement
+from shoal.values import combining, scope, structures
+from shoal.values.calls import regroup_results
+from shoal.values.enums import ReduceOp
+from shoal.values.per_replica import DistributedValue
+from shoal.values.replica import check_arguments
+from shoal.values.variables import SyncOnReadVariable, Variable
+
+# A step borrows the process's signals and random generators, so threads take turns.
+one_step_at_a_time = threading.Lock()
+
+
+class Driver(Protocol):
+    """Runs steps on a client's replicas."""
+
+    def run(
+        self, strategy: "Strategy", fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+@final
+@dataclass(frozen=True)
+class ValueContext:
+    """What the function given to `distribute_values_from_function` learns."""
+
+    replica_id_in_sync_group: int
+    num_replicas_in_sync: int
+
+
+class Strategy(ClientOnly, ABC):  # noqa: B024
+    """Says where a training step runs. Leaving a `with` block on it closes it."""
+
+    _not_in_a_step = (
+        "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
+    )
+    _is_default = _stores_variables_once = False
+    _driver: Driver
+    _running_thread: int | None = None
+
+    def __init__(
+        self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0
+    ) -> None:
+        self._devices, self._device = tuple(devices), devices[rank]
+        self._loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
+        self._placement = Placement(self._device)
+        self._is_closed = False
+
+    def _drive_with(self, driver: Driver) -> None:
+        self._driver = driver
+        self._close_driver = weakref.finalize(self, driver.close)
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the replica that this process hosts."""
+        return self._device
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas over which gradients are combined."""
+        return len(self._devices)
+
+    @property
+    def loss_reduction(self) -> ReduceOp:
+        """Whether the replicas' gradients are averaged, by their shares of the batch, or added up."""
+        return self._loss_reduction
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this client is the one that should log and save."""
+        return True
+
+    @property
+    def cluster_resolver(self) -> None:
+        """What describes the cluster. A strategy on one machine has none."""
+        return None
+
+    @contextmanager
+    def scope(self) -> Iterator[Self]:
+        """A block in which new modules land on `device`, and new variables belong to this strategy."""
+        self._check_is_open()
+        self._check_is_not_under_another("scope")
+        with scope.in_scope(self), self._placement.placing():
+            yield self
+
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Calls `fn` on every replica, and returns their results, detached.
+
+        Each replica gets its own part of a distributed argument, and its own copy of everything else that `fn`
+        refers to. With several replicas the result is a nest of `PerReplica` values.
+
+        If `fn` raises on any replica, that exception is raised here, and the strategy remains usable.
+
+        Raises:
+            MismatchError: The replicas disagree.
+            UnavailableError: A replica has died or is frozen.
+        """
+        self._check_is_open()
+        if Strategy._running_thread == threading.get_ident() or scope.current_replica() is not None:
+            raise RuntimeError(
+                "strategy.run cannot be called inside a step or a merge_call. Call the function directly."
+            )
+        self._check_is_not_under_another("run")
+        if not callable(fn):
+            raise TypeError(
+                f"run needs a function, and got a {type(fn).__name__}. Write run(step, args=(batch,))."
+            )
+        args, kwargs = check_arguments(args, kwargs)
+        with one_step_at_a_time:
+            try:
+                shield.take_signals()
+                Strategy._running_thread = threading.get_ident()
+                return self._driver.run(self, fn, args, kwargs)
+            finally:
+                Strategy._running_thread = None
+                shield.release_signals()
+
+    def reduce(self, op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
+        """The sum or mean over replicas of each leaf of a nest, as a detached tensor.
+
+        With no axis, a mean counts each replica by its share of the batch. With an axis, the parts are treated as
+        if they had been joined along it. A value that is not distributed counts once for each replica.
+        """
+        self._check_is_cross_replica("reduce", "all_reduce")
+        return combining.reduce(ReduceOp.parse(op, "op"), self._with_parts(value), axis, len(self._devices))
+
+    def gather(self, value: Any, axis: int = 0) -> Any:
+        """Each leaf of a nest, joined over replicas along `axis` in the order of the batch, and detached."""
+        self._check_is_cross_replica("gather", "all_gather")
+        return combining.gather(self._with_parts(value), axis, len(self._devices))
+
+    def local_results(self, value: Any) -> tuple[Any, ...]:
+        """One nest for each of this client's replicas, or a variable's stored copies. Anything else is `(value,)`."""
+        if structures.is_distributed_variable(value):
+            self._check_is_cross_replica("local_results", "all_gather")
+            value.join(self)
+            return tuple(value.components())
+        first = next((leaf for leaf in nest.leaves(value) if isinstance(leaf, DistributedValue)), None)
+        if first is None:
+            return (value,)
+        return tuple(structures.select_replica(rank, value) for rank in range(len(first.values)))
+
+    def distribute_dataset(self, batches: Iterable[Any]) -> DistributedDataset:
+        """Splits each global batch of a DataLoader, or of any iterable, between the replicas."""
+        self._check_is_cross_replica("distribute_dataset")
+        return DistributedDataset(batches, len(self._devices), self._device, is_global=True)
+
+    def distribute_datasets_from_function(
+        self, fn: Callable[[InputContext], Iterable[Any]]
+    ) -> DistributedDataset:
+        """Calls `fn` once on each client for an iterable of per-replica batches, which its replicas take in turn."""
+        self._check_is_cross_replica("distribute_datasets_from_function")
+        batches = fn(
+            InputContext(num_input_pipelines=1, input_pipeline_id=0, num_replicas_in_sync=len(self._devices))
+        )
+        return DistributedDataset(batches, len(self._devices), self._device, is_global=False)
+
+    def distribute_values_from_function(self, fn: Callable[[ValueContext], Any]) -> Any:
+        """Calls `fn` here, once for each replica, and returns the values in the form that `run` takes."""
+        self._check_is_cross_replica("distribute_values_from_function")
+        replicas = len(self._devices)
+        values = [fn(ValueContext(rank, replicas)) for rank in range(replicas)]
+        return to_device(values[0], self._device) if replicas == 1 else regroup_results(values, None)
+
+    def update(
+        self,
+        variable: torch.Tensor,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        group: bool = True,
+    ) -> Any:
+        """Changes every copy of a variable or a parameter with `fn(copy, *args, **kwargs)`, outside a step.
+
+        The arguments must be alike for every replica. Copies that are always equal take one call between them.
+        """
+        self._check_is_cross_replica("update")
+        if not isinstance(variable, torch.Tensor):
+            raise TypeError(f"update changes a variable or a parameter, and got a {type(variable).__name__}.")
+        args, kwargs = structures.select_replica_mirrored(0, check_arguments(args, kwargs))
+        copies = self.local_results(variable)
+        with torch.no_grad():
+            if type(variable) is SyncOnReadVariable:
+                results = [fn(component, *args, **kwargs) for component in copies]
+                variable.set_copies(copies)
+            else:
+                result = fn(copies[0], *args, **kwargs)
+                results = list(copies) if result is copies[0] else [result] * len(copies)
+        return structures.update_regroup(self, results, group)
+
+    def state_dict(self, obj: Any) -> Any:
+        """The `state_dict` of a model, an optimizer or the like: a whole copy, of plain tensors on the CPU."""
+        self._check_is_cross_replica("state_dict")
+        if not hasattr(obj, "state_dict"):
+            raise TypeError(
+                f"A {type(obj).__name__} has no state_dict. Pass a module, an optimizer or a scheduler."
+            )
+        state = obj.state_dict()
+        tensors = (leaf for leaf in nest.leaves(state) if isinstance(leaf, torch.Tensor))
+        return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
+
+    def close(self) -> None:
+        """Ends the helper processes. Models, optimizers and variables stay usable in this process."""
+        self._check_is_cross_replica("close")
+        self._is_closed = True
+        self._close_driver()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        names = [
+            f"cpu:{rank}" if device.type == "cpu" else str(device)
+            for rank, device in enumerate(self._devices)
+        ]
+        return f"{type(self).__name__}({names})"
+
+    def _has_created(self, value: object) -> bool:
+        return self._placement.has_placed(value)
+
+    def _with_parts(self, value: Any) -> Any:
+        def expand(leaf: Any) -> Any:
+            if isinstance(leaf, Variable) and structures.is_distributed_variable(leaf):
+                leaf.join(self)
+            return regroup_results(leaf.copies(), None) if type(leaf) is SyncOnReadVariable else leaf
+
+        return nest.map_leaves(expand, value)
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError(f"{self!r} has been closed. Build a new strategy: it adopts existing models.")
+
+    def _check_is_not_under_another(self, method: str) -> None:
+        if (
+            (current := scope.current_strategy()) is not None
+            and current is not self
+            and not current._is_default
+        ):
+            raise RuntimeError(
+                f"{self!r}.{method} was called under {current!r}. Leave that strategy's scope first."
+            )
+
+    def _check_is_cross_replica(self, method: str, instead: str | None = None) -> None:
+        if scope.current_replica() is not None:
+            fix = (
+                f"Inside a step, use shoal.get_replica_context().{instead}."
+                if instead
+                else "Call it from the script."
+            )
+            raise RuntimeError(f"strategy.{method} belongs outside strategy.run, or in a merge_call. {fix}")

@@ -1,0 +1,301 @@
+"""Runs steps on several replicas: the first in this process, and the others in helpers."""
+
+import itertools
+import marshal
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from shoal.collectives.cross_device_ops import CrossDeviceOps, FastestAllReduce
+from shoal.data.batches import to_device
+from shoal.errors import MismatchError, UnavailableError
+from shoal.runtime.ambient import Surroundings
+from shoal.runtime.devices import make_current
+from shoal.runtime.interrupts import Aborted, shield
+from shoal.runtime.mirror import origins
+from shoal.runtime.mirror.nodes import Node
+from shoal.runtime.mirror.reach import Reach
+from shoal.runtime.mirror.sender import Sender
+from shoal.runtime.tuning import Heap, share_threads, unshare_threads
+from shoal.strategies.base import Driver, Strategy, one_step_at_a_time
+from shoal.strategies.crew import Abandoned, Crew, lost
+from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
+from shoal.strategies.protocol import Call, Failure, Order, Setup, local_objects
+from shoal.strategies.solo import SoloDriver
+from shoal.training import interception
+from shoal.training.inventory import Inventory, objects
+from shoal.training.randomness import SeedSequence
+from shoal.values import scope
+from shoal.values.calls import Arguments, detached, part_for, regroup_arguments, regroup_results
+from shoal.values.per_replica import Counts
+
+is_helper_process = False
+
+
+def local_driver(
+    strategy: Strategy, devices: list[torch.device], cross_device_ops: CrossDeviceOps | None
+) -> Driver:
+    """The driver for a replica on each of these devices."""
+    if not isinstance(cross_device_ops, CrossDeviceOps | None):
+        raise TypeError(
+            f"cross_device_ops={cross_device_ops!r} is not a way to reduce. Pass an instance, such as "
+            "shoal.NcclAllReduce() or shoal.HierarchicalCopyAllReduce(), or leave it out."
+        )
+    ops = cross_device_ops or FastestAllReduce()
+    engine = ops.engine(devices)
+    if len(devices) == 1:
+        return SoloDriver(devices[0])
+    if is_helper_process:
+        raise RuntimeError(
+            "A replica imported a module that builds a strategy as it is imported. "
+            "Build the strategy in the script, or in a function."
+        )
+    return Client(strategy, Setup(type(strategy), devices, strategy.loss_reduction, engine, ops))
+
+
+class Client:
+    """It holds all that must not be lost, so after a failed step the helpers are simply put into its state."""
+
+    def __init__(self, strategy: Strategy, setup: Setup) -> None:
+        self._crew = Crew(setup)
+        origins.note_running_scripts()
+        interception.install()
+        self._setup, self._device, self._size = setup, setup.devices[0], len(setup.devices)
+        self._has_accelerators = any(device.type != "cpu" for device in setup.devices)
+        self._strategy = weakref.ref(strategy)
+        self._surroundings = Surroundings({device.type for device in setup.devices})
+        self._seeds, self._serials, self._heap = SeedSequence(self._size), itertools.count(), Heap()
+        self._loss: UnavailableError | None = None
+        self._sender: Sender
+        self._participant: Participant | None = None
+        self._call: Call
+        self._on_read: list[tuple[Any, list[torch.Tensor]]] = []
+        """The on-read variables that the running step reaches, with their copies from before it."""
+
+    def run(
+        self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """See `Strategy.run`."""
+        if self._loss is not None:
+            raise UnavailableError(str(self._loss))
+        named = [
+            (getattr(fn, "__name__", "fn"), fn),
+            *((f"args[{i}]", arg) for i, arg in enumerate(args)),
+            *kwargs.items(),
+        ]
+        arguments = Arguments(named, self._size)
+        counts = arguments.counts(strategy.loss_reduction)
+        try:
+            self._crew.set_in_call(True)
+            return self._run(
+                strategy, self._participant or self._start(strategy), (fn, args, kwargs), arguments, counts
+            )
+        except Abandoned:
+            self._crew.close(gently=False)
+            self._crew, self._participant = Crew(self._setup), None
+            raise KeyboardInterrupt from None
+        except _Broken as broken:
+            self._loss = lost(self._crew, broken.args[0])
+            self._crew.close(gently=False)
+            raise self._loss from None
+        finally:
+            self._crew.set_in_call(False)
+            self._crew.show_output()
+
+    def close(self) -> None:
+        """Ends the helpers, and puts back the settings of this process."""
+        self._crew.close(gently=True)
+        self._participant = None
+        self.__dict__.pop("_sender", None)
+        unshare_threads(self)
+        self._heap.release()
+
+    def _start(self, strategy: Strategy) -> Participant:
+        share_threads(self, self._size)
+        make_current(self._device)
+        with _ConnectionGuard():
+            group = self._crew.group()
+        self._sender = Sender(local_objects(strategy, self._device), self._device, one_step_at_a_time)
+        self._participant = Participant(
+            group, self._sender.graph, self._heap, is_central=strategy._stores_variables_once
+        )
+        return self._participant
+
+    def _run(
+        self, strategy: Strategy, me: Participant, step: Any, arguments: Arguments, counts: Counts
+    ) -> Any:
+        roots = self._sender.roots(arguments.captured)
+        self._crew.group().begin()
+        reach, copies, (fn, args, kwargs) = self._dispatch(me, roots, step, arguments, counts)
+        try:
+            try:
+                me.begin(strategy, self._call, self._merge)
+                me.resume(self._call, reach, copies)
+                result, copies = detached(shield.exposed(fn, args, kwargs), copy=True), me.on_read_copies()
+                me.pause(END_OF_STEP)
+            except BaseException as error:
+                self._recover(strategy, me, error)
+            return regroup_results(self._collect(me, result, copies), counts)
+        finally:
+            me.end()
+
+    def _merge(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        strategy, me, counts = self._strategy(), self._participant, self._call.counts
+        assert strategy is not None and me is not None and me.reach is not None
+        with shield:
+            mine, copies, roots = detached((args, kwargs), copy=True), me.on_read_copies(), me.reach.roots
+            me.pause(MERGE_CALL)
+            try:
+                args, kwargs = regroup_arguments(self._collect(me, mine, copies), counts)
+                me.reach = me.effects = None  # From here on, changes are the script's.
+                with scope.in_scope(strategy):
+                    result = shield.exposed(fn, (strategy, *args), kwargs)
+                arguments = Arguments([("the result of merge_call", result)], self._size)
+                roots = roots + self._sender.roots(arguments.captured)
+                reach, copies, result = self._dispatch(me, roots, result, arguments, counts)
+            except BaseException:
+                self._crew.broadcast(Order.ABORT)
+                self._crew.group().fail()
+                raise
+            me.resume(self._call, reach, copies)
+        return result
+
+    def _dispatch(
+        self, me: Participant, roots: list[Node], value: Any, arguments: Arguments, counts: Counts
+    ) -> tuple[Reach, list[torch.Tensor], Any]:
+        """Sends each helper its part of `value`, and returns this replica's. If it raises, no helper has started."""
+        reach = self._scan(roots)
+        copies, cached = self._check_out_variables(me.inventory(reach))
+        with _ConnectionGuard():
+            has_new_objects = self._send_update(reach)
+
+        def part(rank: int, place: Callable[[Any], Any]) -> Any:
+            return part_for(rank, value, counts, place) if arguments.distributed else value
+
+        place = partial(_ToDevice, self._device) if self._has_accelerators else _as_it_is
+        encoded = [
+            self._sender.encode((part(rank, place), copies[rank], cached), reach)
+            for rank in range(1, self._size)
+        ]
+        mine = part(0, partial(to_device, device=self._device))
+        self._call = Call(
+            next(self._serials),
+            [node.handle for node in roots],
+            counts,
+            self._seeds.next(),
+            self._surroundings.describe(),
+            scope.state.defers_gradients,
+            has_new_objects,
+        )
+        head = self._call.pack()
+        with _ConnectionGuard():
+            for channel, (body, blobs) in zip(self._crew.channels, encoded, strict=True):
+                channel.send(Order.CALL, head + body, blobs)
+        return reach, copies[0], mine
+
+    def _scan(self, roots: list[Node]) -> Reach:
+        reach = self._sender.scan(roots)
+        if self._device.type != "cpu" and (new := [node for node in reach.owners() if not node.is_sent]):
+            for owner in sorted(objects(new), key=lambda owner: isinstance(owner, torch.optim.Optimizer)):
+                self._strategy()._placement.adopt(owner)  # type: ignore[union-attr]
+            reach = self._sender.scan(roots)
+        return reach
+
+    def _check_out_variables(self, inventory: Inventory) -> tuple[list[list[torch.Tensor]], Any]:
+        """Each replica's copies of the on-read variables, and the reads that `cache_variable_reads` has cached."""
+        variables = objects(inventory.variables)
+        for variable in variables:
+            variable.join(self._strategy())
+        self._on_read = [(variable, variable.copies()) for variable in objects(inventory.on_read)]
+        copies = [[copies[rank] for _, copies in self._on_read] for rank in range(self._size)]
+        cache = scope.state.cached_reads
+        return copies, None if cache is None else [cache[id(v)] for v in variables if id(v) in cache]
+
+    def _send_update(self, reach: Reach) -> bool:
+        if (update := self._sender.take_update(reach)) is None:
+            return False
+        imports = (os.getcwd(), list(map(str, sys.path)), sys.argv) if update.has_new_objects else None
+        self._crew.broadcast(Order.RELEASE, marshal.dumps((update.freed, update.kept, imports)))
+        if update.changes is not None:
+            self._crew.broadcast(Order.UPDATE, *update.changes)
+        return update.has_new_objects
+
+    def _collect(self, me: Participant, mine: Any, copies: list[torch.Tensor]) -> list[Any]:
+        """Every replica's result, after a stretch that went well."""
+        assert me.effects is not None
+        self._sender.accept(me.effects)
+        outcomes = [(mine, copies), *self._replies()]
+        on_read, self._on_read = self._on_read, []
+        for position, (variable, before) in enumerate(on_read):
+            variable.end_step(before, [copies[position] for _, copies in outcomes], self._call.counts)
+            self._sender.graph.find_id(id(variable)).accept_writes()  # type: ignore[union-attr]
+        return [result for result, _ in outcomes]
+
+    def _replies(self) -> list[Any]:
+        with _ConnectionGuard():
+            messages = self._crew.replies()
+        known = local_objects(self._strategy(), self._device)
+        return [self._sender.decode(message, known) for message in messages]
+
+    def _recover(self, strategy: Strategy, me: Participant, error: BaseException) -> NoReturn:
+        """Stops the helpers, arranges for them to be put right, and raises the error that started it."""
+        self._crew.is_failing = True
+        try:
+            with _ConnectionGuard():
+                if isinstance(error, Abandoned | _Broken):
+                    raise error
+                self._crew.check()
+                me.fail()
+        finally:
+            me.leave()
+            for variable, before in self._on_read:
+                variable.set_copies(before)
+            self._on_read = []
+        failures: list[Failure] = self._replies()
+        if any(failure.has_lost_track for failure in failures):
+            self._crew.broadcast(Order.RESET)
+            self._participant = None
+        elif me.effects is not None and me.reach is not None:
+            self._sender.repair(
+                me.effects, me.reach, [handle for failure in failures for handle in failure.changed]
+            )
+        if not isinstance(error, Aborted):
+            if isinstance(error, Exception) and not isinstance(error, MismatchError):
+                error.add_note(f"Raised on replica 0 ({self._device}).")
+            raise error
+        causes = (failure.error for failure in failures if failure.error is not None)
+        raise (
+            next(causes, None) or shield.pending or RuntimeError("The step went on after it had failed.")
+        ) from None
+
+
+class _Broken(BaseException):
+    """The connection to a helper has broken. A step's own `ConnectionError` is no such thing."""
+
+
+class _ConnectionGuard:
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ConnectionError | UnavailableError):
+            raise _Broken(error) from None
+
+
+class _ToDevice:
+    """Unpickles as a part that is on the helper's device."""
+
+    def __init__(self, device: torch.device, part: Any) -> None:
+        self._arguments = part, device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_device, self._arguments
+
+
+def _as_it_is(part: Any) -> Any:
+    return part

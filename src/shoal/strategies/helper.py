@@ -1,0 +1,212 @@
+"""The program of a helper process."""
+
+import gc
+import marshal
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import tblib.pickling_support
+import torch
+
+from shoal import torch_internals
+from shoal.collectives.cross_device_ops import connect
+from shoal.collectives.star import Star
+from shoal.runtime.ambient import Surroundings
+from shoal.runtime.channel import Channel, Message
+from shoal.runtime.devices import make_current
+from shoal.runtime.interrupts import ABORT_SIGNAL, Aborted, shield
+from shoal.runtime.mirror.pickling import Encoded
+from shoal.runtime.mirror.reach import Reach
+from shoal.runtime.mirror.receiver import Receiver
+from shoal.runtime.output import forward_output
+from shoal.runtime.tuning import Heap
+from shoal.runtime.waiting import Patience
+from shoal.strategies import client
+from shoal.strategies.base import Strategy
+from shoal.strategies.crew import replica_name
+from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
+from shoal.strategies.protocol import Call, Failure, Order, Report, Setup, local_objects
+from shoal.training import interception
+from shoal.values import scope
+from shoal.values.calls import detached
+
+_TICKS_OF_GRACE = 5
+
+
+def main(call_descriptor: int, group_descriptor: int) -> None:
+    """Serves the client until it hangs up."""
+    client.is_helper_process = True
+    torch_internals.import_compiler()
+    interception.install()
+    gc.freeze()  # What has been imported stays for good, and collections are quick without it.
+    with suppress(ConnectionError):
+        Helper(socket.socket(fileno=call_descriptor), socket.socket(fileno=group_descriptor)).serve()
+    os._exit(0)  # Nothing here needs saving, and a step's threads must not keep the process.
+
+
+class Helper:
+    """One replica other than the first."""
+
+    def __init__(self, calls: socket.socket, links: socket.socket) -> None:
+        patience = Patience(0.0, self._on_tick)
+        self._failing_ticks: int | None = None
+        self._channel = Channel(calls, patience)
+        self._sending = threading.RLock()
+        setup: Setup
+        rank, setup = pickle.loads(self._channel.receive().body)
+        patience.spin = Patience.among(len(setup.devices), self._on_tick).spin
+        self._device, self._name = setup.devices[rank], replica_name(rank, setup.devices[rank])
+        make_current(self._device)
+        star = Star(rank, [Channel(links, patience)], patience)
+        self._group = connect(star, setup.devices, setup.engine, setup.cross_device_ops)
+        self._strategy = object.__new__(setup.strategy_class)
+        Strategy.__init__(self._strategy, setup.devices, setup.loss_reduction, rank)
+        self._surroundings = Surroundings({device.type for device in setup.devices})
+        self._heap = Heap()
+        self._forget_everything()
+        forward_output(lambda record: self._send(Report.OUTPUT, record))
+
+    def serve(self) -> None:
+        """Runs one call after another."""
+        shield.take_signals()
+        while True:
+            message = self._next_call()
+            self._group.begin()
+            try:
+                self._send(Report.DONE, *self._run(message))
+            except BaseException as error:
+                self._report_failure(error)
+            finally:
+                del message
+                self._me.end()
+
+    def _forget_everything(self) -> None:
+        self._receiver = Receiver(local_objects(self._strategy, self._device), self._device)
+        is_central = self._strategy._stores_variables_once
+        self._me = Participant(self._group, self._receiver.graph, self._heap, is_central=is_central)
+        self._loading_error: BaseException | None = None
+
+    def _next_call(self) -> Message:
+        """Obeys orders until one is a call, or calls one off."""
+        while True:
+            message = self._channel.receive()
+            if message.kind in (Order.CALL, Order.ABORT):
+                return message
+            try:
+                self._obey(message)
+            except BaseException as error:
+                self._loading_error = self._loading_error or error
+
+    def _obey(self, order: Message) -> None:
+        has_dropped_much = False
+        if order.kind == Order.RESET:
+            self._forget_everything()
+            has_dropped_much = True
+        elif order.kind == Order.RELEASE:
+            freed, kept, imports = marshal.loads(order.body)
+            has_dropped_much = self._receiver.release(freed, kept)
+            if imports is not None:
+                directory, sys.path[:], sys.argv[:] = imports
+                os.chdir(directory)
+        elif self._loading_error is None:
+            self._receiver.apply(order)
+        if has_dropped_much:
+            gc.collect()
+            self._heap.trim()
+
+    def _load(self, message: Message) -> tuple[Call, Reach, list[torch.Tensor], Any]:
+        if self._loading_error is not None or message.kind == Order.ABORT:
+            raise self._loading_error or Aborted
+        if message.error is not None:
+            raise message.error
+        try:
+            call, body = Call.unpack(message.body)
+            value, copies, cached = self._receiver.decode(Message(message.kind, body, message.blobs))
+            reach = self._receiver.reach(call.roots)
+        except BaseException as error:
+            self._loading_error = error
+            raise
+        scope.state.defers_gradients = call.defers_gradients
+        scope.state.cached_reads = None if cached is None else {id(read[0]): read for read in cached}
+        return call, reach, copies, value
+
+    def _run(self, message: Message) -> Encoded:
+        call, reach, copies, (fn, args, kwargs) = self._load(message)
+        with self._surroundings.repeat(call.ambient) or nullcontext():
+            self._me.begin(self._strategy, call, self._merge)
+            self._me.resume(call, reach, copies)
+            return self._pause(END_OF_STEP, shield.exposed(fn, args, kwargs))
+
+    def _merge(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with shield:
+            self._send(Report.DONE, *self._pause(MERGE_CALL, (args, kwargs)))
+            self._me.reach = self._me.effects = None
+            call, reach, copies, result = self._load(self._next_call())
+            self._me.resume(call, reach, copies)
+        return result
+
+    def _pause(self, call: str, result: Any) -> Encoded:
+        # Whatever can fail must do so before the replicas agree that all is well.
+        result, copies = detached(result, copy=True), self._me.on_read_copies()
+        try:
+            encoded = self._receiver.encode((result, copies))
+        except Exception as error:
+            raise TypeError(
+                f"The step's result cannot be sent to the client: {error}. Return tensors, numbers, strings, or nests of them."
+            ) from error
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._me.pause(call)
+        self._accept_effects()
+        return encoded
+
+    def _accept_effects(self) -> list[int]:
+        effects, reach = self._me.effects, self._me.reach
+        if effects is None or reach is None:
+            return []
+        self._receiver.accept(effects, reach)
+        return [node.handle for node in effects.nodes]
+
+    def _report_failure(self, error: BaseException) -> None:
+        self._failing_ticks = 0
+        self._me.fail()
+        self._failing_ticks = None
+        sys.stdout.flush()
+        sys.stderr.flush()
+        has_lost_track = self._loading_error is not None
+        failure = Failure(None, self._accept_effects(), has_lost_track)
+        if not isinstance(error, Aborted):
+            error.add_note(f"Raised on {self._name}{', as it loaded the step' if has_lost_track else ''}.")
+            failure = failure._replace(error=self._sendable(error))
+        self._send(Report.FAILED, *self._receiver.encode(failure))
+
+    def _sendable(self, error: BaseException) -> BaseException:
+        tblib.pickling_support.install(error)
+        try:
+            self._receiver.encode(error)
+        except Exception:
+            return RuntimeError("".join(traceback.format_exception(error)))
+        return error
+
+    def _send(self, kind: Report, body: bytes = b"", blobs: Sequence[memoryview] = ()) -> None:
+        # A step's own threads may print too, and only the main thread can be interrupted.
+        with (
+            shield if threading.current_thread() is threading.main_thread() else nullcontext(),
+            self._sending,
+        ):
+            self._channel.send(kind, body, blobs)
+
+    def _on_tick(self) -> None:
+        if self._failing_ticks is not None:
+            self._failing_ticks += 1
+            if self._failing_ticks == 1:
+                self._send(Report.FAILING)
+            elif self._failing_ticks > _TICKS_OF_GRACE:  # The client may be deep in a long step of its own.
+                os.kill(os.getppid(), ABORT_SIGNAL)

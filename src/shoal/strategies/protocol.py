@@ -1,0 +1,89 @@
+"""The messages between a client and its helpers."""
+
+import marshal
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from shoal.collectives.cross_device_ops import CrossDeviceOps, Engine
+from shoal.training.randomness import Seeds, generators
+from shoal.values.enums import ReduceOp
+from shoal.values.per_replica import Counts
+
+
+class Order(IntEnum):
+    """From the client."""
+
+    RELEASE = 0
+    """Objects that the client has dropped, and the paths that imports need."""
+    UPDATE = 1
+    """Objects that it has made or changed."""
+    CALL = 2
+    """Run a step, or go on with one after a `merge_call`."""
+    ABORT = 3
+    """The function of a `merge_call` has failed."""
+    RESET = 4
+    """Forget every object."""
+
+
+class Report(IntEnum):
+    """From a helper."""
+
+    OUTPUT = 0
+    FAILING = 1
+    """It has failed, and is waiting for the other replicas to stop."""
+    DONE = 2
+    FAILED = 3
+
+
+class Setup(NamedTuple):
+    """The first message that a helper gets."""
+
+    strategy_class: Any
+    devices: list[torch.device]
+    loss_reduction: ReduceOp
+    engine: Engine
+    cross_device_ops: CrossDeviceOps
+
+
+class Call(NamedTuple):
+    """What is alike for every replica in one call. It holds builtin values only, which are quick to send."""
+
+    serial: int
+    roots: list[int]
+    counts: Counts
+    seeds: Seeds
+    ambient: bytes
+    defers_gradients: bool
+    starts_together: bool
+    """New objects came with it, and no replica may start unless all could load them."""
+
+    def pack(self) -> bytes:
+        """What goes before the pickle of one replica's arguments."""
+        packed = marshal.dumps(tuple(self))
+        return len(packed).to_bytes(4) + packed
+
+    @staticmethod
+    def unpack(body: bytes) -> tuple["Call", bytes]:
+        """The call, and the rest of the message."""
+        end = 4 + int.from_bytes(body[:4])
+        return Call(*marshal.loads(body[4:end])), body[end:]
+
+
+class Failure(NamedTuple):
+    """How a step ended on a helper, when it failed on any replica."""
+
+    error: BaseException | None
+    """None if it was only stopped because of another replica."""
+    changed: list[int]
+    has_lost_track: bool
+    """It could not load what it was sent, so the client must send everything again."""
+
+
+_GENERATORS = generators()
+
+
+def local_objects(strategy: Any, device: torch.device) -> list[object]:
+    """What stands for the helper's own counterpart when a step refers to it."""
+    return [strategy, device, *_GENERATORS]

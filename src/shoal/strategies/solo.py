@@ -1,0 +1,73 @@
+"""Runs steps on a client's only replica, in its own process."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from shoal.collectives.solo import SoloGroup
+from shoal.data.batches import to_device
+from shoal.runtime.devices import make_current
+from shoal.runtime.interrupts import shield
+from shoal.strategies.base import Strategy
+from shoal.training.randomness import SeedSequence, Streams
+from shoal.values import scope
+from shoal.values.calls import Arguments, detached, part_for
+from shoal.values.replica import ReplicaContext
+
+
+class SoloDriver:
+    """Nothing is sent or watched, so a step may capture anything."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._group = SoloGroup(device)
+        self._seeds, self._streams = SeedSequence(1), Streams(0, device)
+        self._seen_code: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def context(self, strategy: Strategy) -> ReplicaContext:
+        """The replica's context."""
+        return ReplicaContext(strategy, self._group, (1,), strategy.loss_reduction, partial(_merge, strategy))
+
+    def run(
+        self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """See `Strategy.run`."""
+        if Arguments([("args", args), ("kwargs", kwargs)], 1).distributed:
+            args, kwargs = part_for(0, (args, kwargs), (1,), partial(to_device, device=self._device))
+        seeds, saved = self._seeds.next(), self._streams.save()
+        try:
+            self._streams.start(seeds)
+            scope.set_replica(self.context(strategy))
+            with self._adopting(strategy, fn):
+                return detached(shield.exposed(fn, args, kwargs), copy=False)
+        finally:
+            scope.set_replica(None)
+            self._streams.restore(saved)
+
+    def close(self) -> None:
+        """There is nothing to end."""
+
+    def _adopting(self, strategy: Strategy, fn: Callable[..., Any]) -> Any:
+        if self._device.type == "cpu":
+            return nullcontext()
+        make_current(self._device)
+        code = getattr(fn, "__code__", type(fn))
+        if code in self._seen_code:
+            return nullcontext()
+        self._seen_code.add(code)
+        return strategy._placement.adopting()
+
+
+def _merge(strategy: Strategy, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (replica := scope.current_replica()) is not None:  # The default context also works outside a step.
+        scope.set_replica(None)
+    try:
+        with scope.in_scope(strategy):
+            return part_for(0, fn(strategy, *args, **kwargs), (1,), lambda part: part)
+    finally:
+        if replica is not None:
+            scope.set_replica(replica)

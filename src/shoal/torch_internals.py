@@ -1,0 +1,168 @@
+"""Every private name of PyTorch that Shoal relies on. `tests/test_torch_internals.py` pins what each does."""
+
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_C: Any = torch._C
+
+# Tensors
+
+storage_address: Callable[[torch.Tensor], int] = _C._data_address
+"""Where a tensor's storage begins. Unlike `data_ptr`, asking does not count as a write."""
+
+mark_unwritten: Callable[[torch.Tensor], object] = torch._lazy_clone
+"""Makes the storage copy-on-write. Once the returned clone is dropped, the next write copies nothing."""
+
+is_unwritten: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
+"""False after any write that follows `mark_unwritten`: through `.data`, a view or a fused kernel too."""
+
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+no_subclass_function: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+has_torch_function_mode: Callable[[], int] = _C._len_torch_function_stack
+
+TENSOR_HOOKS = "_backward_hooks"
+ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of in-place operations that autograd has seen."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The tensors that view `storage`, counting the one behind each NumPy alias."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchanges the memory of two storages of one size. Every view of each follows."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def as_subclass(cls: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> Any:
+    """A leaf of class `cls` on the storage of `data`."""
+    return torch.Tensor._make_subclass(cls, data, requires_grad)
+
+
+def intercepts_operators(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is of a wrapper subclass, whose storage means nothing."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a sparse tensor that may not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def in_backward_pass() -> bool:
+    """Whether autograd is running the calling thread."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+"""Whether the caller is inside `vmap`, `torch.func.grad` or the like."""
+
+# Modules
+
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+NORMALIZATION_LAYER = torch.nn.modules.batchnorm._NormBase
+BATCH_NORM_LAYER = torch.nn.modules.batchnorm._BatchNorm
+
+# The functions in `torch.nn.functional` look these up each time that they are called.
+LOSS_KERNELS = [(_C._nn, "cross_entropy_loss"), (_C._nn, "nll_loss_nd")]
+MEAN_REDUCTION, SUM_REDUCTION = 1, 2
+SEEDING = (torch.random, "_manual_seed_impl")
+
+# Optimizers
+
+
+def enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Does for the optimizer's class what its constructor would have done."""
+    optimizer._patch_step_function()
+
+
+def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    """The hooks that `step` will call, global ones included."""
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Runs a stock optimizer's update and nothing else."""
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+
+
+def create_state(optimizer: Any) -> None:
+    """Has a stock optimizer create the state that its next step would."""
+    outputs = len(inspect.signature(optimizer._init_group).parameters) - 1
+    for group in optimizer.param_groups:
+        optimizer._init_group(group, *([] for _ in range(outputs)))
+
+
+# torch.distributed
+
+
+def process_group(engine: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A group between the processes of this host that `torch.distributed` does not know of."""
+    engines: Any = torch.distributed
+    if engine == "nccl":
+        options = engines.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return engines.ProcessGroupNCCL(store, rank, size, options)
+    options = engines.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    options._devices = [engines.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return engines.ProcessGroupGloo(store, rank, size, options)
+
+
+# torch.compile
+
+
+def uncompiled(fn: FunctionType) -> Callable[..., Any] | None:
+    """What `torch.compile` or `torch.compiler.disable` wrapped to make `fn`, if one of them made it."""
+    made_by_dynamo = fn.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return fn.__dict__.get("_torchdynamo_orig_callable") if made_by_dynamo else None
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    """Whether `module` is the wrapper that `torch.compile` returns."""
+    return "dynamo_ctx" in module.__dict__
+
+
+def compilation_of(compiled: Any) -> tuple[Any, dict[str, Any] | None]:
+    """The arguments with which `compile_again` rebuilds a compiled function or module."""
+    from torch._dynamo.eval_frame import DisableContext, innermost_backend
+
+    if isinstance(compiled, FunctionType):
+        original, context = uncompiled(compiled), inspect.getclosurevars(compiled).nonlocals["self"]
+    else:
+        original, context = compiled._orig_mod, compiled.dynamo_ctx
+    if isinstance(context, DisableContext):
+        return original, None
+    backend = innermost_backend(context.callback)
+    return original, {"backend": backend, "nopython": context.fullgraph, "dynamic": context._dynamic}
+
+
+def compile_again(original: Any, options: dict[str, Any] | None) -> Any:
+    """The inverse of `compilation_of`."""
+    if options is None:
+        return torch.compiler.disable(original)
+    return torch._dynamo.optimize(**options)(original)
+
+
+@cache
+def eagerly(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, hidden from `torch.compile`, without paying for the compiler's import before it is called."""
+    return torch._disable_dynamo(fn)
+
+
+def import_compiler() -> None:
+    """Makes the slow import that the first use of any optimizer would."""
+    import torch._dynamo  # noqa: F401

@@ -1,0 +1,1 @@
+"""What makes an ordinary training step give the numbers of the global batch."""

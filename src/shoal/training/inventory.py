@@ -1,0 +1,37 @@
+"""The weights, modules, optimizers and metrics that a call reaches, in the same order on every replica."""
+
+from typing import Any
+
+import torch
+
+from shoal.runtime.mirror.kinds import is_metric
+from shoal.runtime.mirror.nodes import Scope
+from shoal.runtime.mirror.reach import Reach
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode
+from shoal.values.variables import SyncOnReadVariable, Variable
+
+
+class Inventory:
+    """It holds nodes and not their objects, so that it can be kept between calls without keeping a model alive."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.signature = reach.signature()
+        weights = [node for node in reach.tensors() if node.scope is Scope.WEIGHT]
+        self.variables = [node for node in weights if isinstance(node.get(), Variable)]
+        self.on_read = [node for node in self.variables if type(node.get()) is SyncOnReadVariable]
+        self.weights = [node for node in weights if type(node.get()) is not SyncOnReadVariable]
+        self.weight_by_id: dict[int, TensorNode] = {id(node.get()): node for node in self.weights}
+        owners = reach.owners()
+        self.modules = [node for node in owners if isinstance(node.get(), torch.nn.Module)]
+        self.optimizers = [node for node in owners if isinstance(node.get(), torch.optim.Optimizer)]
+        self.metrics = [node for node in self.modules if is_metric(node.get())]
+        self.exposes_optimizer_state = any(
+            type(node) is OrdinaryTensorNode and node.scope is Scope.MANAGED and node.storage.is_shared
+            for node in reach.visited
+        )
+        """Whether the step refers to shared optimizer state other than through its optimizer."""
+
+
+def objects(nodes: list[Any]) -> list[Any]:
+    """The objects of some of an inventory's nodes."""
+    return [target for node in nodes if (target := node.get()) is not None]

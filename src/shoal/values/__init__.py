@@ -1,0 +1,1 @@
+"""Contexts, per-replica values and variables."""
