@@ -9,7 +9,7 @@ import torch
 
 from shoal.collectives.group import Group
 
-_ALIGNMENT = 64
+_CACHE_LINE = 64
 
 
 class Segment:
@@ -22,9 +22,9 @@ class Segment:
         self, group: Group, call: str, likes: Sequence[torch.Tensor], *, with_draft: bool = False
     ) -> None:
         self._layouts = [(like.dtype, like.shape, like.stride()) for like in likes]
-        *self._offsets, size = accumulate(
-            (-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in likes), initial=0
-        )
+        # A draft's page is copied whole, so it must not hold part of a tensor that is being written elsewhere.
+        unit = mmap.PAGESIZE if with_draft else _CACHE_LINE
+        *self._offsets, size = accumulate((-(-like.nbytes // unit) * unit for like in likes), initial=0)
         descriptor = group.allocate_shared(call, size)
         if descriptor is None:
             raise RuntimeError("This group has no shared memory.")

@@ -1,0 +1,1 @@
+"""`shoal bench`. Each contender runs in processes of its own, and they take turns."""

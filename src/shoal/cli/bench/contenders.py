@@ -1,0 +1,156 @@
+"""The program of a contender's process. It answers the lines of JSON that it reads with lines of JSON."""
+
+import gc
+import itertools
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from shoal import torch_internals
+from shoal.cli.bench.workloads import MANY_MODULES, WORKLOADS, Batch, Workload, loss_of, mlp
+from shoal.runtime.tuning import Heap, threads_per_replica
+from shoal.strategies.default import get_replica_context
+from shoal.strategies.mirrored import MirroredStrategy
+
+REPLICAS = 2
+_DIFFERENT_BATCHES = 16
+
+
+def seconds_per_call(fn: Callable[[], object], calls: int) -> float:
+    """The mean time of `fn()`."""
+    began = time.perf_counter()
+    for _ in range(calls):
+        fn()
+    return (time.perf_counter() - began) / calls
+
+
+class Contender:
+    """Its public methods are the requests that it takes."""
+
+    def __init__(self, name: str, rank: int, rendezvous: str) -> None:
+        self._name, self._rank = name, rank
+        self._step: Callable[[], object]
+        torch_internals.import_compiler()
+        if name == "shoal":
+            self._strategy = MirroredStrategy([f"cpu:{index}" for index in range(REPLICAS)])
+            self._strategy.run(gc.isenabled)
+        elif name != "one process":
+            torch.set_num_threads(threads_per_replica(REPLICAS))
+            dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=REPLICAS)
+
+    def load(self, workload: str) -> None:
+        """Builds a model, with the weights and batches that every contender has."""
+        recipe: Workload = WORKLOADS.get(workload, MANY_MODULES)
+        torch.manual_seed(0)
+        self._model, batches = recipe.model(), [recipe.batch() for _ in range(_DIFFERENT_BATCHES)]
+        self._step = self._shoal_step(batches) if self._name == "shoal" else self._peer_step(batches)
+
+    def train(self, steps: int) -> float:
+        """The seconds that a step takes."""
+        if dist.is_initialized():
+            dist.barrier()
+        return seconds_per_call(self._step, steps)
+
+    def weights(self) -> list[float]:
+        """An even sample of each parameter."""
+        samples = [weight.detach().flatten()[:: weight.numel() // 5000 + 1] for weight in self._model.parameters()]
+        return torch.cat(samples).tolist()
+
+    def all_reduce(self, size: int, calls: int) -> float:
+        """The seconds that a sum of `size` bytes takes. Gloo's is in place, while Shoal's makes a new tensor."""
+        if self._name != "shoal":
+            tensor = torch.zeros(size // 4)
+            dist.all_reduce(tensor)
+            return seconds_per_call(lambda: dist.all_reduce(tensor), calls)
+        return float(self._strategy.reduce("mean", self._strategy.run(_time_all_reduce, args=(size, calls))))
+
+    def call(self, calls: int, *, refers_to_model: bool) -> float:
+        """The seconds that a `run` takes when it does nothing."""
+        model = self._model if refers_to_model else None
+        step = (lambda: model and None) if refers_to_model else (lambda: None)
+        self._strategy.run(step)
+        return seconds_per_call(lambda: self._strategy.run(step), calls)
+
+    def fresh_calls(self, calls: int) -> int:
+        """The bytes in use after calls that each have a new function and a new tensor."""
+        for _ in range(calls):
+            self._strategy.run(_summing(torch.ones(1000)))
+        return memory_of([psutil.Process()])
+
+    def fresh_models(self, models: int) -> int:
+        """The bytes in use after building, training and dropping models of 8 MB."""
+        for _ in range(models):
+            self._model = mlp(1024, 1024, 1024, 10)
+            self._shoal_step([WORKLOADS["wide"].batch()])()
+        return memory_of([psutil.Process()])
+
+    def _shoal_step(self, batches: list[Batch]) -> Callable[[], object]:
+        strategy, model = self._strategy, self._model
+        optimizer = torch.optim.Adam(model.parameters())
+        distributed = iter(strategy.distribute_dataset(itertools.cycle(batches)))
+
+        def step(batch: Batch) -> torch.Tensor:
+            optimizer.zero_grad()
+            loss = loss_of(model, batch)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return lambda: strategy.reduce("mean", strategy.run(step, args=(next(distributed),))).item()
+
+    def _peer_step(self, batches: list[Batch]) -> Callable[[], object]:
+        name, model = self._name, self._model
+        is_tuned = name != "default DDP"
+        if "DDP" in name:
+            model = DistributedDataParallel(model, gradient_as_bucket_view=is_tuned, static_graph=is_tuned)
+        optimizer = torch.optim.Adam(model.parameters(), fused=is_tuned or None)
+        if name != "one process":
+            batches = [(x.chunk(REPLICAS)[self._rank], y.chunk(REPLICAS)[self._rank]) for x, y in batches]
+        heap, stream = Heap(), itertools.cycle(batches)
+
+        def step() -> float:
+            if is_tuned:  # It gets the allocator's settings that Shoal gives itself.
+                heap.begin_step()
+            optimizer.zero_grad()
+            loss = loss_of(model, next(stream))
+            loss.backward()
+            if name != "floor":
+                optimizer.step()
+            if is_tuned:
+                heap.end_step()
+            return loss.item()
+
+        return step
+
+
+def memory_of(processes: Iterable[psutil.Process]) -> int:
+    """The bytes that some processes and their children use, with shared pages counted once where Linux can tell."""
+    family = [member for process in processes for member in (process, *process.children())]
+    return sum(getattr(usage := member.memory_full_info(), "pss", usage.uss) for member in family)
+
+
+def _time_all_reduce(size: int, calls: int) -> float:
+    replica: Any = get_replica_context()
+    tensor = torch.zeros(size // 4)
+    seconds_per_call(lambda: replica.all_reduce("sum", tensor), 5)
+    return seconds_per_call(lambda: replica.all_reduce("sum", tensor), calls)
+
+
+def _summing(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    return lambda: tensor.sum()
+
+
+def main() -> None:
+    """Serves requests until its input ends."""
+    contender = Contender(*json.loads(sys.argv[1]))
+    print("null", flush=True)
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(contender, method)(**arguments)), flush=True)

@@ -1,0 +1,48 @@
+"""Shows the results as tables, and writes them as JSON."""
+
+import dataclasses
+import json
+import platform
+import statistics
+from pathlib import Path
+
+import rich.table
+import torch
+from rich.console import Console
+
+from shoal.cli.bench.suites import SUITES, Settings, Table
+from shoal.runtime.waiting import usable_cores
+
+
+def run_and_report(settings: Settings, json_path: Path | None) -> None:
+    """Runs the suites, and reports each as it ends."""
+    console = Console()
+    machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
+    console.print(f"Two CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
+    tables = []
+    for name in settings.suites:
+        for table in SUITES[name](settings):
+            console.print(_render(table))
+            tables.append(dataclasses.asdict(table))
+            if json_path is not None:
+                json_path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
+
+
+def _render(table: Table) -> rich.table.Table:
+    columns = list(dict.fromkeys(column for row in (*table.figures.values(), *table.ratios.values()) for column in row))
+    rendered = rich.table.Table(table.title, *(rich.table.Column(column, justify="right") for column in columns))
+    for name, cells in table.figures.items():
+        rendered.add_row(name, *(_summary(cells[column]) if column in cells else "" for column in columns))
+    rendered.add_section()
+    for name, ratios in table.ratios.items():
+        rendered.add_row(name, *(f"{_number(ratios[column])}x" if column in ratios else "" for column in columns))
+    return rendered
+
+
+def _summary(figures: list[float]) -> str:
+    median = statistics.median(figures)
+    return _number(median) + (f" ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 else "")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,81 @@
+"""Starts contenders, and passes requests to them."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from shoal.cli.bench.contenders import REPLICAS, memory_of
+
+_SERVE = "from shoal.cli.bench.contenders import main; main()"
+
+
+class Team:
+    """The processes of one contender. Between requests they sleep."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._folder = tempfile.TemporaryDirectory(prefix="shoal-bench")
+        ranks = 1 if name in ("shoal", "one process") else REPLICAS
+        self._processes = [
+            subprocess.Popen(
+                [sys.executable, "-c", _SERVE, json.dumps([name, rank, f"{self._folder.name}/store"])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+            )
+            for rank in range(ranks)
+        ]
+
+    def __enter__(self) -> Self:
+        self.answer()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        self._folder.cleanup()
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        """Has every process call a method of its `Contender`, and returns the first one's result."""
+        for process in self._processes:
+            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
+        return self.answer()
+
+    def answer(self) -> Any:
+        """Waits for every process's next line."""
+        lines = [process.stdout.readline() for process in self._processes if process.stdout]
+        if not all(lines):
+            raise RuntimeError(f"The contender {self.name!r} has failed. Its error is above.")
+        return json.loads(lines[0])
+
+    def memory(self) -> int:
+        """The bytes that its processes use."""
+        return memory_of(psutil.Process(process.pid) for process in self._processes)
+
+
+def mpi_command() -> list[str] | None:
+    """What starts MPI's ranks, if `pip install mpich mpi4py` has been run here."""
+    launcher = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
+    has_mpi = launcher is not None and importlib.util.find_spec("mpi4py") is not None
+    return [str(launcher), "-n", str(REPLICAS), sys.executable] if has_mpi else None
+
+
+def run_peer(python: Sequence[str], script: str, *arguments: int) -> float:
+    """Runs one of the peers' scripts afresh, since an idle MPI rank would spin, and returns what it prints."""
+    command = [*python, str(Path(__file__).with_name(script)), json.dumps(arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        raise RuntimeError(f"{script} has failed under {python[0]}:\n{finished.stderr}")
+    return float(finished.stdout)
