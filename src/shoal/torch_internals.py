@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -68,6 +68,15 @@ def in_backward_pass() -> bool:
 
 in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 """Whether the caller is inside `vmap`, `torch.func.grad` or the like."""
+
+# Settings, which are read for every call. The public accessors take several times as long.
+
+is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
+only_warns_of_nondeterminism: Callable[[], bool] = _C._get_deterministic_algorithms_warn_only
+CPU_MATMUL_PRECISION = (
+    partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    partial(_C._set_fp32_precision_setter, "mkldnn", "matmul"),
+)
 
 # Modules
 

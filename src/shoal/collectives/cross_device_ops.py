@@ -10,8 +10,9 @@ import torch
 
 from shoal.collectives.group import Group, Plan, Route
 from shoal.collectives.shared_memory import SharedMemoryGroup
-from shoal.collectives.star import Star, has_anonymous_memory
+from shoal.collectives.star import Star
 from shoal.collectives.torch_distributed import TorchDistributedGroup
+from shoal.runtime.shared_memory import has_anonymous_memory
 
 Engine = Literal["shared memory", "gloo", "nccl"]
 

@@ -43,6 +43,7 @@ class Group(ABC):
         self.rank, self.size, self.device = rank, len(devices), devices[rank]
         self.is_uniform = len({device.type for device in devices}) == 1
         """Whether equal operations on equal inputs round alike on every replica."""
+        self.is_on_cpus = all(device.type == "cpu" for device in devices)
         self._plan = plan
         self._failure: BaseException | None = None
 
@@ -64,9 +65,9 @@ class Group(ABC):
     def _add_along(self, call: str, vector: torch.Tensor, routes: Sequence[Route]) -> None:
         """Meets, and adds each sender's vector to its receiver's."""
 
-    def allocate_shared(self, call: str, size: int) -> int | None:
-        """A descriptor of `size` zero bytes that every replica can map, or None if they share no memory."""
-        return None
+    def allocate_shared(self, call: str, size: int) -> int:
+        """A descriptor of `size` zero bytes that every replica can map, if the group `shares_memory`."""
+        raise RuntimeError("The replicas share no memory.")
 
     @property
     def shares_memory(self) -> bool:

@@ -10,21 +10,34 @@ import mmap
 import os
 import struct
 from collections.abc import Sequence
-from typing import final
+from itertools import pairwise
+from typing import NamedTuple, final
 
 import torch
 
 from shoal.collectives.barrier import Barrier
 from shoal.collectives.group import Group, Plan, Route, scale_into
-from shoal.collectives.star import Star, create_anonymous_memory
+from shoal.collectives.star import Star
 from shoal.runtime.interrupts import shield
+from shoal.runtime.shared_memory import create_anonymous_memory
 
-PIECE = 256 << 10
+PIECE = 1 << 20
 _NOTE = 16 << 10
 _LENGTH = struct.Struct("<Q")
 _ROOM = _NOTE - _LENGTH.size
-_SPLIT_SUM_FROM = 32 << 10  # Bytes from which it pays three or more replicas to add up a part each.
+_SPLIT_SUM_FROM = 64 << 10  # Bytes from which it pays for each replica to add up one part only.
 _CACHED_VIEWS = 512
+
+
+class _Slots(NamedTuple):
+    """One turn's slots, as vectors of one dtype and length."""
+
+    whole: list[torch.Tensor]
+    """Each replica's."""
+    parts: list[torch.Tensor]
+    """The part of each that this replica adds up, beginning with the one that takes the total."""
+    totals: list[tuple[int, int, int]]
+    """For each part: its offset in the vector, the address of its total, and its size."""
 
 
 @final
@@ -55,7 +68,7 @@ class SharedMemoryGroup(Group):
         ]
         self._data_slots = [[(turn * self.size + rank) * PIECE for rank in ranks] for turn in range(2)]
         self._note_turn = self._data_turn = 0
-        self._views: dict[tuple[int, torch.dtype, int], list[torch.Tensor]] = {}
+        self._views: dict[tuple[int, torch.dtype, int], _Slots] = {}
 
     @property
     def shares_memory(self) -> bool:
@@ -107,43 +120,63 @@ class SharedMemoryGroup(Group):
                 received.append(self._memory[start : start + max(0, min(_ROOM, length - done))])
         return [b"".join(received) for received in chunks]
 
-    def _next_slots(self, dtype: torch.dtype, count: int) -> list[torch.Tensor]:
-        """Every replica's next slot, as a vector."""
+    def _next_slots(self, dtype: torch.dtype, count: int) -> _Slots:
         self._data_turn ^= 1
         key = self._data_turn, dtype, count
-        if (views := self._views.get(key)) is None:
+        if (slots := self._views.get(key)) is None:
             if len(self._views) >= _CACHED_VIEWS:
                 self._views.clear()
             with torch.inference_mode(False):
-                size = count * dtype.itemsize
-                views = [self._bytes[start : start + size].view(dtype) for start in self._data_slots[key[0]]]
-            self._views[key] = views
-        return views
+                slots = self._views[key] = self._view_slots(dtype, count)
+        return slots
+
+    def _view_slots(self, dtype: torch.dtype, count: int) -> _Slots:
+        starts, unit = self._data_slots[self._data_turn], dtype.itemsize
+        whole = [self._bytes[start : start + count * unit].view(dtype) for start in starts]
+        bounds = list(pairwise(count * rank // self.size for rank in range(self.size + 1)))
+        # A total is made in the next replica's slot: lines that change hands whole move between cores fastest.
+        parts = [
+            whole[(self.rank + step) % self.size][slice(*bounds[self.rank])]
+            for step in range(1, self.size + 1)
+        ]
+        totals = [
+            (
+                first * unit,
+                self._address + starts[(rank + 1) % self.size] + first * unit,
+                (last - first) * unit,
+            )
+            for rank, (first, last) in enumerate(bounds)
+        ]
+        return _Slots(whole, parts, totals)
 
     def _sum(self, call: str, source: torch.Tensor, target: torch.Tensor, scale: float) -> None:
         if not source.is_cpu:
             on_host = source.cpu()
             self._sum(call, on_host, on_host, scale)
             target.copy_(on_host)
-        elif source.nbytes <= PIECE:
-            self._sum_piece(call, source, target, scale)
+        elif source.nbytes < _SPLIT_SUM_FROM:
+            slots = self._next_slots(source.dtype, source.numel()).whole
+            scale_into(source, slots[self.rank], scale)
+            self.meet(call)
+            torch.add(slots[0], slots[1], out=target)  # In the order of replicas, so that all round alike.
+            for slot in slots[2:]:
+                target.add_(slot)
         else:
-            sources = _pieces(source)
-            for piece, result in zip(sources, sources if target is source else _pieces(target), strict=True):
-                self._sum_piece(call, piece, result, scale)
+            address = target.data_ptr()
+            for piece in _pieces(source):
+                self._sum_in_parts(call, piece, address, scale)
+                address += PIECE
 
-    def _sum_piece(self, call: str, source: torch.Tensor, target: torch.Tensor, scale: float) -> None:
+    def _sum_in_parts(self, call: str, source: torch.Tensor, target_address: int, scale: float) -> None:
         slots = self._next_slots(source.dtype, source.numel())
-        scale_into(source, slots[self.rank], scale)
+        scale_into(source, slots.whole[self.rank], scale)
         self.meet(call)
-        if self.size == 2 or source.nbytes < _SPLIT_SUM_FROM:
-            _add_up(slots, target)
-            return
-        totals = self._next_slots(source.dtype, source.numel())[0]
-        start, stop = (source.numel() * rank // self.size for rank in (self.rank, self.rank + 1))
-        _add_up([slot[start:stop] for slot in slots], totals[start:stop])
+        total, *others = slots.parts
+        for part in others:
+            total.add_(part)
         self.meet(call)
-        target.copy_(totals)
+        for offset, address, size in slots.totals:
+            ctypes.memmove(target_address + offset, address, size)
 
     def _spread(self, call: str, parts: Sequence[torch.Tensor]) -> None:
         on_host = [part if part.is_cpu else part.cpu() for part in parts]
@@ -167,7 +200,7 @@ class SharedMemoryGroup(Group):
         senders = [sender for sender, receiver in routes if receiver == self.rank]
         is_sender = any(sender == self.rank for sender, _ in routes)
         for piece in _pieces(vector):
-            slots = self._next_slots(piece.dtype, piece.numel())
+            slots = self._next_slots(piece.dtype, piece.numel()).whole
             if is_sender:
                 slots[self.rank].copy_(piece)
             self.meet(call)
@@ -176,11 +209,4 @@ class SharedMemoryGroup(Group):
 
 
 def _pieces(vector: torch.Tensor) -> Sequence[torch.Tensor]:
-    return vector.split(PIECE // vector.element_size())  # type: ignore[no-any-return]
-
-
-def _add_up(vectors: Sequence[torch.Tensor], total: torch.Tensor) -> None:
-    """Always in the order of replicas, so that every replica rounds alike."""
-    torch.add(vectors[0], vectors[1], out=total)
-    for vector in vectors[2:]:
-        total.add_(vector)
+    return (vector,) if vector.nbytes <= PIECE else vector.split(PIECE // vector.element_size())

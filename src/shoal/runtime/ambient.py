@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
@@ -31,9 +32,9 @@ _GENERAL = [
     (torch.get_num_threads, torch.set_num_threads),  # Sums round differently on other numbers of threads.
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    (torch.are_deterministic_algorithms_enabled, _set_deterministic),
-    (torch.is_deterministic_algorithms_warn_only_enabled, _set_warn_only),
-    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
+    (torch_internals.is_deterministic, _set_deterministic),
+    (torch_internals.only_warns_of_nondeterminism, _set_warn_only),
+    torch_internals.CPU_MATMUL_PRECISION,
     # A hook that a step registers must not take the key of one that the client registered.
     _attribute(RemovableHandle, "next_id"),
 ]
@@ -68,7 +69,7 @@ class Surroundings:
         if autocast:
             torch.clear_autocast_cache()  # It holds casts of weights that an earlier step has since updated.
         default_device = torch.get_default_device() if torch_internals.has_torch_function_mode() else None
-        return [read() for read in self._readers], torch.is_inference_mode_enabled(), autocast, default_device
+        return list(map(call, self._readers)), torch.is_inference_mode_enabled(), autocast, default_device
 
     def repeat(self, description: bytes) -> ExitStack | None:
         """Puts in force what `describe` returned. The result, if any, must be closed after the call."""
@@ -83,7 +84,7 @@ class Surroundings:
                 stack.enter_context(torch.autocast(kind, dtype))
             if default_device:
                 stack.enter_context(default_device)
-        if [read() for read in self._readers] != values:
+        if list(map(call, self._readers)) != values:
             for (read, write), value in zip(self._settings, values, strict=True):
                 if read() != value:
                     write(value)

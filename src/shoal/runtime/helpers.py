@@ -16,14 +16,14 @@ import psutil
 
 from shoal.errors import UnavailableError
 from shoal.runtime.interrupts import ABORT_SIGNAL
-from shoal.runtime.waiting import TICK
+from shoal.runtime.pipes import SocketPipe, create_pipe, open_pipe
+from shoal.runtime.waiting import TICK, Patience
 
 # A fresh interpreter, which finds modules where the client does and never sees the user's script.
 _BOOTSTRAP = (
-    "import importlib, json, sys; entry, sys.path[:], *sockets = json.loads(sys.argv[1]); "
-    "importlib.import_module(entry).main(*sockets)"
+    "import importlib, json, sys; entry, sys.path[:], *pipes = json.loads(sys.argv[1]); "
+    "importlib.import_module(entry).main(*pipes)"
 )
-_GRACE = 1.0  # Seconds for which a helper may finish by itself before it is killed.
 
 _lifelines: set[int] = set()
 
@@ -49,31 +49,29 @@ def frozen_timeout() -> float:
 
 
 class HelperProcess:
-    """One helper. It has a socket for calls, and another for its part in collectives."""
+    """One helper. It has a pipe for calls, and a link for its part in collectives."""
 
-    def __init__(self, name: str, entry_module: str) -> None:
+    def __init__(self, name: str, entry_module: str, patience: Patience) -> None:
         self.name = name
         self._timeout = frozen_timeout()
-        self.call_socket, their_calls = socket.socketpair()
-        self.group_socket, their_group = socket.socketpair()
+        calls, their_calls = create_pipe()
+        self.calls = open_pipe(calls, patience, is_client=True)
+        link, their_link = (end.detach() for end in socket.socketpair())
+        self.link = SocketPipe(link, patience)
         their_lifeline, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
-        sockets = [their_calls.fileno(), their_group.fileno()]
-        with their_calls, their_group, open(their_lifeline, "rb") as lifeline:
+        setup = json.dumps([entry_module, [str(path) for path in sys.path], their_calls, their_link])
+        try:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    *["-O"] * sys.flags.optimize,
-                    "-P",  # A `json.py` in the working directory is not the bootstrap's business.
-                    "-c",
-                    _BOOTSTRAP,
-                    json.dumps([entry_module, [str(path) for path in sys.path], *sockets]),
-                ],
+                [sys.executable, *["-O"] * sys.flags.optimize, "-P", "-c", _BOOTSTRAP, setup],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[*sockets, their_lifeline],
+                pass_fds=[their_calls, their_link, their_lifeline],
                 start_new_session=True,  # Ctrl-C goes to the client alone, which stops the step in good order.
             )
-            _kill_when_cut(lifeline.fileno(), self._process.pid)
+            _kill_when_cut(their_lifeline, self._process.pid)
+        finally:
+            for descriptor in (their_calls, their_link, their_lifeline):
+                os.close(descriptor)
         self._frozen_since: float | None = None
         self._ended = threading.Event()
         self.in_call = False
@@ -103,19 +101,14 @@ class HelperProcess:
                     "Set SHOAL_HEARTBEAT_TIMEOUT to wait for longer."
                 )
 
-    def stop(self, *, gently: bool) -> None:
-        """Ends the helper and whatever it started. In a forked child of the client it does nothing."""
+    def stop(self) -> None:
+        """Ends the helper, which has nothing to save. In a forked child of the client it does nothing."""
         if self._lifeline not in _lifelines:
             return
         self.in_call = False
-        if gently:
-            with suppress(OSError):
-                self.call_socket.shutdown(socket.SHUT_RDWR)
-        if not self._ended.wait(_GRACE if gently else 0):
-            self._process.kill()
-            self._ended.wait()
-        self.call_socket.close()
-        self.group_socket.close()
+        self._process.kill()
+        self._ended.wait()
+        del self.calls, self.link
         _lifelines.remove(self._lifeline)
         os.close(self._lifeline)
         self._lifeline = -1

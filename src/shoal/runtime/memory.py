@@ -43,7 +43,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def flat(dense: torch.Tensor) -> torch.Tensor:
     """A dense tensor's elements as a vector, in the order of memory."""
-    return dense.as_strided((dense.numel(),), (1,))
+    return dense if dense.ndim == 1 else dense.as_strided((dense.numel(),), (1,))
 
 
 def whole_storage(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -14,7 +14,7 @@ _DEFAULT_MMAP_MAX = 65536
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 _NEVER = 2**31 - 1
 _TOLERATED_GROWTH = 16 << 20
-_CHECK_EVERY = 0.01
+_CHECK_EVERY = 0.1
 
 _glibc = ctypes.PyDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -56,6 +56,7 @@ class Heap:
         self._process = psutil.Process()
         self._settled_size: int | None = 0
         self._next_check = 0.0
+        self._pause = _CHECK_EVERY
         self._tuned = False
 
     def begin_step(self) -> None:
@@ -77,9 +78,11 @@ class Heap:
         self._next_check = now + _CHECK_EVERY
         size = self._process.memory_info().rss
         if self._settled_size is None:
-            self._settled_size = size  # This step has faulted in all that a step needs.
+            self._settled_size = size  # A step has faulted in all that steps need.
         elif size > self._settled_size + max(_TOLERATED_GROWTH, self._settled_size >> 4):
             self.trim()
+            self._pause *= 2  # Faulting pages in again is slow, and the heap's holes do come to be reused.
+            self._next_check = now + self._pause
 
     def trim(self) -> None:
         """Returns every free page to the system."""

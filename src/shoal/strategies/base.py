@@ -47,7 +47,7 @@ class ValueContext:
     num_replicas_in_sync: int
 
 
-class Strategy(ClientOnly, ABC):  # noqa: B024
+class Strategy(ClientOnly, ABC):
     """Says where a training step runs. Leaving a `with` block on it closes it."""
 
     _not_in_a_step = (

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import final
 
 from shoal.collectives.cross_device_ops import SharedMemoryAllReduce
-from shoal.collectives.star import has_anonymous_memory
 from shoal.runtime.devices import CPU, DeviceLike, resolve_device, resolve_devices
+from shoal.runtime.shared_memory import has_anonymous_memory
 from shoal.strategies.base import Strategy
 from shoal.strategies.client import local_driver
 from shoal.values.enums import ReduceOp

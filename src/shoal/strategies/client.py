@@ -27,7 +27,6 @@ from shoal.strategies.crew import Abandoned, Crew, lost
 from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
 from shoal.strategies.protocol import Call, Failure, Order, Setup, local_objects
 from shoal.strategies.solo import SoloDriver
-from shoal.training import interception
 from shoal.training.inventory import Inventory, objects
 from shoal.training.randomness import SeedSequence
 from shoal.values import scope
@@ -64,7 +63,6 @@ class Client:
     def __init__(self, strategy: Strategy, setup: Setup) -> None:
         self._crew = Crew(setup)
         origins.note_running_scripts()
-        interception.install()
         self._setup, self._device, self._size = setup, setup.devices[0], len(setup.devices)
         self._has_accelerators = any(device.type != "cpu" for device in setup.devices)
         self._strategy = weakref.ref(strategy)
@@ -96,12 +94,12 @@ class Client:
                 strategy, self._participant or self._start(strategy), (fn, args, kwargs), arguments, counts
             )
         except Abandoned:
-            self._crew.close(gently=False)
+            self._crew.close()
             self._crew, self._participant = Crew(self._setup), None
             raise KeyboardInterrupt from None
         except _Broken as broken:
             self._loss = lost(self._crew, broken.args[0])
-            self._crew.close(gently=False)
+            self._crew.close()
             raise self._loss from None
         finally:
             self._crew.set_in_call(False)
@@ -109,7 +107,7 @@ class Client:
 
     def close(self) -> None:
         """Ends the helpers, and puts back the settings of this process."""
-        self._crew.close(gently=True)
+        self._crew.close()
         self._participant = None
         self.__dict__.pop("_sender", None)
         unshare_threads(self)

@@ -38,11 +38,13 @@ class Crew:
         self._helpers: list[HelperProcess] = []
         try:
             for rank, device in enumerate(setup.devices[1:], start=1):
-                self._helpers.append(HelperProcess(replica_name(rank, device), "shoal.strategies.helper"))
+                self._helpers.append(
+                    HelperProcess(replica_name(rank, device), "shoal.strategies.helper", self._patience)
+                )
         except BaseException:
-            self.close(gently=False)
+            self.close()
             raise
-        self.channels = [Channel(helper.call_socket, self._patience) for helper in self._helpers]
+        self.channels = [Channel(helper.calls) for helper in self._helpers]
         self._replies: list[deque[Message]] = [deque() for _ in self._helpers]
         self._output = output.Backlog()
         self._is_reading = False
@@ -53,7 +55,7 @@ class Crew:
         if self._group is None:
             for rank, channel in enumerate(self.channels, start=1):
                 channel.send(0, pickle.dumps((rank, self._setup)))
-            links = [Channel(helper.group_socket, self._patience) for helper in self._helpers]
+            links = [helper.link for helper in self._helpers]
             setup = self._setup
             self._group = connect(
                 Star(0, links, self._patience), setup.devices, setup.engine, setup.cross_device_ops
@@ -93,10 +95,11 @@ class Crew:
                 return
             time.sleep(TICK)
 
-    def close(self, *, gently: bool) -> None:
+    def close(self) -> None:
         """Ends the helpers."""
         for helper in self._helpers:
-            helper.stop(gently=gently and self._group is not None)
+            helper.stop()
+        self.channels = []
         if self._group is not None:
             self._group.close()
             self._group = None

@@ -4,7 +4,6 @@ import gc
 import marshal
 import os
 import pickle
-import socket
 import sys
 import threading
 import traceback
@@ -26,6 +25,7 @@ from shoal.runtime.mirror.pickling import Encoded
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.receiver import Receiver
 from shoal.runtime.output import forward_output
+from shoal.runtime.pipes import SocketPipe, open_pipe
 from shoal.runtime.tuning import Heap
 from shoal.runtime.waiting import Patience
 from shoal.strategies import client
@@ -33,38 +33,36 @@ from shoal.strategies.base import Strategy
 from shoal.strategies.crew import replica_name
 from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
 from shoal.strategies.protocol import Call, Failure, Order, Report, Setup, local_objects
-from shoal.training import interception
 from shoal.values import scope
 from shoal.values.calls import detached
 
 _TICKS_OF_GRACE = 5
 
 
-def main(call_descriptor: int, group_descriptor: int) -> None:
-    """Serves the client until it hangs up."""
+def main(calls: int, link: int) -> None:
+    """Serves the client until it ends."""
     client.is_helper_process = True
     torch_internals.import_compiler()
-    interception.install()
     gc.freeze()  # What has been imported stays for good, and collections are quick without it.
     with suppress(ConnectionError):
-        Helper(socket.socket(fileno=call_descriptor), socket.socket(fileno=group_descriptor)).serve()
+        Helper(calls, link).serve()
     os._exit(0)  # Nothing here needs saving, and a step's threads must not keep the process.
 
 
 class Helper:
     """One replica other than the first."""
 
-    def __init__(self, calls: socket.socket, links: socket.socket) -> None:
+    def __init__(self, calls: int, link: int) -> None:
         patience = Patience(0.0, self._on_tick)
         self._failing_ticks: int | None = None
-        self._channel = Channel(calls, patience)
+        self._channel = Channel(open_pipe(calls, patience, is_client=False))
         self._sending = threading.RLock()
         setup: Setup
         rank, setup = pickle.loads(self._channel.receive().body)
         patience.spin = Patience.among(len(setup.devices), self._on_tick).spin
         self._device, self._name = setup.devices[rank], replica_name(rank, setup.devices[rank])
         make_current(self._device)
-        star = Star(rank, [Channel(links, patience)], patience)
+        star = Star(rank, [SocketPipe(link, patience)], patience)
         self._group = connect(star, setup.devices, setup.engine, setup.cross_device_ops)
         self._strategy = object.__new__(setup.strategy_class)
         Strategy.__init__(self._strategy, setup.devices, setup.loss_reduction, rank)

@@ -11,10 +11,11 @@ from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.tuning import Heap
 from shoal.strategies.protocol import Call
-from shoal.training.central_store import CentralStore
+from shoal.training.interception import interception
 from shoal.training.inventory import Inventory, objects
 from shoal.training.randomness import Streams
 from shoal.training.session import Session
+from shoal.training.weight_store import WeightStore
 from shoal.values import scope
 from shoal.values.replica import Merge, ReplicaContext
 
@@ -32,11 +33,11 @@ class Participant:
         """What the last stretch changed."""
         self.reach: Reach | None = None
         self._group, self._graph, self._heap = group, graph, heap
-        self._store = CentralStore(group, graph) if is_central else None
+        self._store = WeightStore(group, is_central=is_central)
+        self._interception = interception()
         self._streams = Streams(group.rank, group.device)
         self._inventory: Inventory | None = None
         self._session: Session | None = None
-        self._saved_streams: tuple[Any, ...] | None = None
         self._serial = 0
 
     def inventory(self, reach: Reach) -> Inventory:
@@ -49,8 +50,7 @@ class Participant:
         """Switches the process over to the replica."""
         replica = ReplicaContext(strategy, self._group, call.counts, strategy.loss_reduction, merge)
         self._session = Session(replica, self._graph, self._store)
-        if self._group.rank == 0:  # A helper has no streams of its own to protect.
-            self._saved_streams = self._streams.save()
+        self._interception.start()
         self._streams.start(call.seeds)
         self._heap.begin_step()
 
@@ -97,9 +97,8 @@ class Participant:
         scope.set_replica(None)
         self._session = self.reach = self.effects = None
         self._heap.end_step()
-        if self._saved_streams is not None:
-            self._streams.restore(self._saved_streams)
-            self._saved_streams = None
+        self._streams.stop()
+        self._interception.stop()
 
     def _open_session(self) -> Session:
         if self._session is None:

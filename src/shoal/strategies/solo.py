@@ -38,15 +38,14 @@ class SoloDriver:
         """See `Strategy.run`."""
         if Arguments([("args", args), ("kwargs", kwargs)], 1).distributed:
             args, kwargs = part_for(0, (args, kwargs), (1,), partial(to_device, device=self._device))
-        seeds, saved = self._seeds.next(), self._streams.save()
         try:
-            self._streams.start(seeds)
+            self._streams.start(self._seeds.next())
             scope.set_replica(self.context(strategy))
             with self._adopting(strategy, fn):
                 return detached(shield.exposed(fn, args, kwargs), copy=False)
         finally:
             scope.set_replica(None)
-            self._streams.restore(saved)
+            self._streams.stop()
 
     def close(self) -> None:
         """There is nothing to end."""

@@ -11,13 +11,14 @@ from shoal.errors import MismatchError
 from shoal.runtime import memory
 from shoal.runtime.mirror.writes import Stamp, is_as_stamped, stamp
 from shoal.torch_internals import ACCUMULATION_HOOKS, TENSOR_HOOKS
+from shoal.training import embeddings
 from shoal.training.inventory import Inventory, objects
 from shoal.values import scope
 from shoal.values.replica import ReplicaContext
 
 Gradient = torch.Tensor | None
 
-_NONE, _DENSE, _SPARSE = range(3)  # What a backward pass gave a weight on one replica.
+_NONE, _SPARSE, _ROWS, _DENSE = range(4)  # What a backward pass gave a weight on one replica.
 _REDUCED, _UNKNOWN, _DEFERRED = range(1, 4)  # What is known of a `.grad` that is not None.
 
 UNREDUCED = (
@@ -49,7 +50,15 @@ class Gradients:
 
     def __init__(self, replica: ReplicaContext) -> None:
         self._replica, self._group = replica, replica.group
+        self.is_in_backward = False
         self._reduced: dict[int, Stamp] = {}
+        self._as_rows: set[int] = set()
+
+    def takes_rows(self, table_id: int) -> bool:
+        """Whether the running pass may give this table a sparse gradient, which is made dense when it is reduced."""
+        if self.is_in_backward and not scope.state.defers_gradients:
+            self._as_rows.add(table_id)
+        return self.is_in_backward and table_id in self._as_rows
 
     def backward(self, inventory: Inventory, run_backward: Callable[[], None]) -> None:
         """Runs one backward pass, and adds the global gradient to each weight's `.grad`."""
@@ -57,7 +66,11 @@ class Gradients:
         stock = (
             [_take_stock(weight) for weight in weights] if _deferred else [(w.grad, None) for w in weights]
         )
-        fresh = _fresh_gradients(weights, run_backward)
+        try:
+            self.is_in_backward, self._as_rows = True, set()
+            fresh = _fresh_gradients(weights, run_backward)
+        finally:
+            self.is_in_backward = False
         scale = self._replica.loss_weight
         if scope.state.defers_gradients or any(local is not None for _, local in stock):
             fresh = [_add(local, _scaled(new, scale)) for (_, local), new in zip(stock, fresh, strict=True)]
@@ -113,26 +126,31 @@ class Gradients:
         return _DEFERRED if has_deferred_gradient(weight) else _UNKNOWN
 
     def _reduce(self, weights: list[torch.Tensor], fresh: list[Gradient], scale: float) -> list[Gradient]:
-        forms = bytes(
-            _NONE if new is None or not scale else _SPARSE if new.is_sparse else _DENSE for new in fresh
-        )
+        forms = bytes(map(self._form, weights, fresh)) if scale else bytes(len(weights))
         all_forms = self._group.meet(f"backward() with {len(weights)} weights", forms)
         totals: list[Gradient] = []
-        vectors: dict[int, torch.Tensor] = {}
-        for weight, new, *seen in zip(weights, fresh, *all_forms, strict=True):
-            if _DENSE in seen:
+        dense: dict[int, torch.Tensor] = {}
+        for weight, new, form in zip(weights, fresh, map(max, *all_forms), strict=True):
+            if form == _DENSE:
                 total = _dense_like(weight, new)
                 if (
-                    torch_internals.storage_address(total) in vectors
+                    torch_internals.storage_address(total) in dense
                 ):  # Autograd may give two weights one tensor.
                     total = total.clone()
-                if total.numel():
-                    vectors[torch_internals.storage_address(total)] = memory.flat(total)
+                dense[torch_internals.storage_address(total)] = total
                 totals.append(total)
+            elif form == _NONE:
+                totals.append(None)
             else:
-                totals.append(self._reduce_sparse(weight, new, scale) if _SPARSE in seen else None)
-        self._group.sum_all("backward()", list(vectors.values()), scale)
+                total = self._reduce_sparse(weight, new, scale)
+                totals.append(total if form == _SPARSE else embeddings.to_dense(weight, total))
+        self._group.sum_all("backward()", list(map(memory.flat, dense.values())), scale)
         return totals
+
+    def _form(self, weight: torch.Tensor, new: Gradient) -> int:
+        if new is None:
+            return _NONE
+        return _DENSE if not new.is_sparse else _ROWS if id(weight) in self._as_rows else _SPARSE
 
     def _reduce_sparse(self, weight: torch.Tensor, new: Gradient, scale: float) -> torch.Tensor:
         if new is None or not scale:

@@ -1,7 +1,4 @@
-"""The three places where Shoal steps into PyTorch. Outside a step they change nothing.
-
-Hooks on gradients cannot tell where a backward pass ends, so the outermost call to `backward` is wrapped.
-"""
+"""Where Shoal steps into PyTorch: hooks on every optimizer, and four functions that it wraps while a step runs."""
 
 import functools
 from collections.abc import Callable
@@ -16,24 +13,44 @@ from torch.optim.optimizer import (
 
 from shoal import torch_internals
 from shoal.torch_internals import MEAN_REDUCTION, eagerly
-from shoal.training import losses
+from shoal.training import embeddings, losses
 from shoal.training.gradients import UNREDUCED, has_deferred_gradient
 from shoal.training.session import current_session
 from shoal.training.updates import HookResult
 from shoal.values.enums import ReduceOp
 
 
-@functools.cache
-def install() -> None:
-    """Called when a process first becomes one of several replicas."""
-    torch.autograd.backward = _reducing(torch.autograd.backward)
-    register_optimizer_step_pre_hook(eagerly(_before_step))
-    register_optimizer_step_post_hook(eagerly(_after_step))
-    for module, name in torch_internals.LOSS_KERNELS:
-        setattr(module, name, _weighting(getattr(module, name)))
+class Interception:
+    """There is one in a process, made when it first becomes one of several replicas."""
+
+    def __init__(self) -> None:
+        register_optimizer_step_pre_hook(eagerly(_before_step))
+        register_optimizer_step_post_hook(eagerly(_after_step))
+        places = [
+            (torch.autograd, "backward", _reducing),
+            (torch, "embedding", _keeping_rows),
+            *((module, name, _weighting) for module, name in torch_internals.LOSS_KERNELS),
+        ]
+        self._originals = [(vars(module), name, getattr(module, name)) for module, name, _ in places]
+        self._wrappers = [(vars(module), name, wrap(getattr(module, name))) for module, name, wrap in places]
+
+    def start(self) -> None:
+        """Puts the wrappers in place."""
+        for namespace, name, wrapper in self._wrappers:
+            namespace[name] = wrapper
+
+    def stop(self) -> None:
+        """Puts PyTorch's own functions back."""
+        for namespace, name, original in self._originals:
+            namespace[name] = original
+
+
+interception = functools.cache(Interception)
 
 
 def _reducing(backward: Callable[..., None]) -> Any:
+    """Hooks on gradients cannot tell where a backward pass ends, but the outermost call to `backward` can."""
+
     @functools.wraps(backward)
     def reducing_backward(
         tensors: Any,
@@ -44,29 +61,19 @@ def _reducing(backward: Callable[..., None]) -> Any:
         **kwargs: Any,
     ) -> None:
         run = functools.partial(backward, tensors, grad_tensors, retain_graph, create_graph, *args, **kwargs)
-        if torch.compiler.is_compiling() or current_session() is not None:
-            eagerly(_backward_in_step)(run, create_graph)
-        else:
+        session = current_session()
+        if session is None or session.gradients.is_in_backward:  # Reentrant checkpointing nests passes.
             run()
+        elif create_graph:
+            raise ValueError(
+                "backward(create_graph=True) would give gradients whose graph covers one replica only. Use "
+                "torch.autograd.grad(..., create_graph=True), and get_replica_context().all_reduce, which is "
+                "differentiable."
+            )
+        else:
+            session.gradients.backward(session.inventory, run)
 
-    return reducing_backward
-
-
-def _backward_in_step(run: Callable[[], None], create_graph: bool) -> None:
-    session = current_session()
-    if session is None or session.is_in_backward:  # Reentrant checkpointing runs passes within the pass.
-        run()
-        return
-    if create_graph:
-        raise ValueError(
-            "backward(create_graph=True) would give gradients whose graph covers one replica only. Use "
-            "torch.autograd.grad(..., create_graph=True), and get_replica_context().all_reduce, which is differentiable."
-        )
-    session.is_in_backward = True
-    try:
-        session.gradients.backward(session.inventory, run)
-    finally:
-        session.is_in_backward = False
+    return eagerly(reducing_backward)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HookResult:
@@ -85,7 +92,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 def _weighting(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(kernel)
     def weighting_kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
-        session = None if torch.compiler.is_compiling() else current_session()
+        session = current_session()
         if (
             session is None
             or len(args) < 5
@@ -95,6 +102,31 @@ def _weighting(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
             or torch_internals.in_function_transform()
         ):
             return kernel(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return losses.compiled_weighted_loss(kernel, *args[:3], *args[4:])
         return losses.weighted_loss(session.replica, kernel, *args[:3], *args[4:])
 
     return weighting_kernel
+
+
+def _keeping_rows(embedding: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(embedding)
+    def row_keeping_embedding(*args: Any, **kwargs: Any) -> torch.Tensor:
+        session = None if torch.compiler.is_compiling() else current_session()
+        if (
+            session is None
+            or len(args) != 5
+            or any(args[3:])  # It scales by frequency, or is sparse already.
+            or id(args[0]) not in session.inventory.weight_by_id
+            or not embeddings.is_worth_it(*args[:2])
+        ):
+            return embedding(*args, **kwargs)
+        rows: torch.Tensor = embeddings.Lookup.apply(*args[:3], _wants_rows)
+        return rows
+
+    return row_keeping_embedding
+
+
+def _wants_rows(table_id: int) -> bool:
+    session = current_session()
+    return session is not None and session.gradients.takes_rows(table_id)

@@ -12,6 +12,8 @@ from shoal.values import scope
 from shoal.values.enums import ReduceOp
 from shoal.values.replica import ReplicaContext
 
+Kernel = Callable[..., torch.Tensor]
+
 _NOTE = struct.Struct("<d?")
 
 
@@ -47,11 +49,11 @@ def get_loss_reduction() -> ReduceOp:
 
 def weighted_loss(
     replica: ReplicaContext,
-    kernel: Callable[..., torch.Tensor],
+    kernel: Kernel,
     scores: torch.Tensor,
     target: torch.Tensor,
     class_weights: torch.Tensor | None,
-    ignore_index: int,
+    ignored: int,
     *rest: Any,
 ) -> torch.Tensor:
     """A mean `cross_entropy` or `nll_loss`. With ignored targets or class weights, it is that of the global batch.
@@ -59,20 +61,80 @@ def weighted_loss(
     PyTorch divides such a loss by the total weight of its targets, which is not proportional to the examples.
     A loss that the other replicas do not compute as well stays local.
     """
-    local = kernel(scores, target, class_weights, MEAN_REDUCTION, ignore_index, *rest)
-    is_counted = target != ignore_index
-    weight = float(
-        is_counted.sum() if class_weights is None else class_weights[target[is_counted].long()].sum()
+    local = kernel(scores, target, class_weights, MEAN_REDUCTION, ignored, *rest)
+    weight = float(_total_weight(target, class_weights, ignored))
+    fraction = _fraction(
+        replica, weight, class_weights is not None or weight != target.numel(), _classes(scores)
     )
-    is_uneven = class_weights is not None or weight != target.numel()
-    call = f"a loss over {scores.shape[min(1, scores.ndim - 1)]} classes"
-    notes = replica.group.meet_if_all_do(call, _NOTE.pack(weight * replica.presence, is_uneven))
-    weights, uneven = zip(*map(_NOTE.unpack, notes or [_NOTE.pack(0, False)]), strict=True)
-    if not any(uneven) or not sum(weights):
+    if fraction is None:
         return local
     if not weight:  # The mean of nothing is NaN.
-        local = kernel(scores, target, class_weights, SUM_REDUCTION, ignore_index, *rest)
-    fraction = weights[replica.group.rank] / sum(weights)
-    value = replica.weighted_sum(call, local.detach(), fraction, 0.0)
-    # What follows a loss is alike on every replica, so its gradient needs no exchange.
-    return value + (local - local.detach()) * (fraction / replica.share if fraction else 0.0)
+        local = kernel(scores, target, class_weights, SUM_REDUCTION, ignored, *rest)
+    return _rejoin(local, *_globalise(replica, local.detach(), fraction))
+
+
+def compiled_weighted_loss(
+    kernel: Kernel,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    class_weights: torch.Tensor | None,
+    ignored: int,
+    *rest: Any,
+) -> torch.Tensor:
+    """`weighted_loss` as `torch.compile` traces it: the exchange is an operator of the compiled graph."""
+    local = kernel(scores, target, class_weights, MEAN_REDUCTION, ignored, *rest)
+    weight = _total_weight(target, class_weights, ignored)
+    local = local.where(weight != 0, 0)
+    is_uneven = weight.ne(target.numel()) | (class_weights is not None)
+    return _rejoin(
+        local, *torch.ops.shoal.globalise_loss(local.detach(), weight, is_uneven, _classes(scores))
+    )
+
+
+@torch.library.custom_op("shoal::globalise_loss", mutates_args=())
+def _globalise_loss(
+    local: torch.Tensor, weight: torch.Tensor, is_uneven: torch.Tensor, classes: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    replica = scope.current_replica()
+    fraction = None if replica is None else _fraction(replica, float(weight), bool(is_uneven), classes)
+    if replica is None or fraction is None:
+        return local.where(weight != 0, torch.nan), torch.ones_like(local)
+    value, factor = _globalise(replica, local, fraction)
+    return value, torch.full_like(local, factor)
+
+
+_globalise_loss.register_fake(lambda local, *_: (torch.empty_like(local), torch.empty_like(local)))
+
+
+def _classes(scores: torch.Tensor) -> int:
+    return scores.shape[1 if scores.ndim > 1 else 0]
+
+
+def _total_weight(target: torch.Tensor, class_weights: torch.Tensor | None, ignored: int) -> torch.Tensor:
+    is_counted = target.ne(ignored)
+    if class_weights is None:
+        return is_counted.count_nonzero()
+    return (class_weights[target.where(is_counted, 0).long()] * is_counted).sum()
+
+
+def _fraction(replica: ReplicaContext, weight: float, is_uneven: bool, classes: int) -> float | None:
+    """This replica's part of the total weight, or None if the loss should count by examples after all."""
+    notes = replica.group.meet_if_all_do(
+        f"a loss over {classes} classes", _NOTE.pack(weight * replica.presence, is_uneven)
+    )
+    if notes is None:
+        return None
+    weights, uneven = zip(*map(_NOTE.unpack, notes), strict=True)
+    return float(weights[replica.group.rank] / sum(weights)) if any(uneven) and sum(weights) else None
+
+
+def _globalise(replica: ReplicaContext, local: torch.Tensor, fraction: float) -> tuple[torch.Tensor, float]:
+    """The global value, and the factor for the gradient, which is going to be weighted by the replica's share."""
+    return replica.weighted_sum(
+        "a weighted loss", local, fraction, 0.0
+    ), fraction and fraction / replica.share
+
+
+def _rejoin(local: torch.Tensor, value: torch.Tensor, factor: torch.Tensor | float) -> torch.Tensor:
+    """What follows a loss is alike on every replica, so its gradient needs no exchange."""
+    return value + (local - local.detach()) * factor

@@ -1,8 +1,9 @@
 """A random stream for each replica, which leaves the client's own streams untouched.
 
-A call's seeds follow from the client's generators as they were when last seeded, and the number of calls since.
+The streams follow from the client's generators as they were when they were last seeded.
 """
 
+import _random
 import functools
 import random
 from collections import Counter
@@ -14,18 +15,21 @@ import torch
 import xxhash
 
 from shoal import torch_internals
-from shoal.runtime.memory import digest
+from shoal.runtime.memory import digest, view_bytes
 from shoal.values import scope
 
-Seeds = tuple[int, int, int, int]
-"""For PyTorch and for `random`; then for NumPy, with the number of times that it has been seeded."""
+Origin = tuple[int, int]
+"""The seed of a stream that runs on from call to call, and how many times its library had been seeded."""
+Seeds = tuple[int, Origin, Origin]
+"""One call's seed for PyTorch, and the origins for `random` and NumPy, which are slow to seed."""
 
 _reseedings: Counter[str] = Counter()
+_python: random.Random = random.random.__self__  # type: ignore[attr-defined]
 
 
 def generators() -> list[object]:
     """The process's own generators. A step that refers to one means its replica's."""
-    return [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    return [torch.default_generator, _python, np.random.rand.__self__]  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -41,11 +45,9 @@ def _count_reseedings() -> None:
 
         return seed_and_count
 
-    for library, (module, name) in {
-        "torch": torch_internals.SEEDING,
-        "random": (random, "seed"),
-        "numpy": (np.random, "seed"),
-    }.items():
+    seeding = {"torch": torch_internals.SEEDING, "random": (random, "seed"), "numpy": (np.random, "seed")}
+    for library, (module, name) in seeding.items():
+        _reseedings[library] = 0
         setattr(module, name, counted(library, getattr(module, name)))
 
 
@@ -55,25 +57,21 @@ class SeedSequence:
     def __init__(self, replicas: int) -> None:
         _count_reseedings()
         self._replicas = replicas
-        self._torch = self._random = self._numpy = 0
+        self._torch = 0
         self._torch_epoch: object = None
-        self._random_epoch = self._numpy_epoch = -1
+        self._random = self._numpy = (0, -1)
 
     def next(self) -> Seeds:
         """The first replica's seeds. The others add their ids."""
         if (epoch := (_reseedings["torch"], torch.default_generator.initial_seed())) != self._torch_epoch:
             self._torch_epoch, self._torch = epoch, digest(torch.get_rng_state()) >> 2
-        if _reseedings["random"] != self._random_epoch:
-            self._random_epoch, self._random = _reseedings["random"], _hash(random.getstate())
-        if _reseedings["numpy"] != self._numpy_epoch:
+        if _reseedings["random"] != self._random[1]:
+            self._random = _hash(random.getstate()), _reseedings["random"]
+        if _reseedings["numpy"] != self._numpy[1]:
             state: Any = np.random.get_state(legacy=False)["state"]
-            self._numpy_epoch, self._numpy = (
-                _reseedings["numpy"],
-                _hash([np.ravel(part).tolist() for part in state.values()]),
-            )
+            self._numpy = _hash([np.ravel(part).tolist() for part in state.values()]), _reseedings["numpy"]
         self._torch += self._replicas
-        self._random += self._replicas
-        return self._torch, self._random, self._numpy, self._numpy_epoch
+        return self._torch, self._random, self._numpy
 
 
 class Streams:
@@ -82,37 +80,56 @@ class Streams:
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._device = rank, device
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-        self._python: random.Random = random.random.__self__  # type: ignore[attr-defined]
+        self._origins: tuple[Origin | None, Origin | None] = None, None
+        self._python_state = _twister_of(_python)
+        self._python: tuple[bytes, Any] = b"", None
         self._numpy: Any = None
-        self._numpy_origin: object = None
-
-    def save(self) -> tuple[Any, ...]:
-        """The state of the process's own streams."""
-        on_device = self._accelerator and self._accelerator.get_rng_state(self._device)
-        return (
-            torch.default_generator.get_state(),
-            self._python.getstate(),
-            np.random.get_bit_generator(),
-            on_device,
-        )
-
-    def restore(self, saved: tuple[Any, ...]) -> None:
-        """Goes back to what `save` returned."""
-        torch.default_generator.set_state(saved[0])
-        self._python.setstate(saved[1])
-        np.random.set_bit_generator(saved[2])
-        if self._accelerator:
-            self._accelerator.set_rng_state(saved[3], self._device)
+        self._saved: tuple[Any, ...] = ()
 
     def start(self, seeds: Seeds) -> None:
         """Switches to this replica's streams for one call."""
-        torch.default_generator.manual_seed(seeds[0] + self._rank)
-        self._python.seed(seeds[1] + self._rank)
-        if seeds[2:] != self._numpy_origin:  # NumPy is slow to seed, so its stream runs on from call to call.
-            self._numpy_origin, self._numpy = seeds[2:], np.random.MT19937([seeds[2], self._rank])
-        np.random.set_bit_generator(self._numpy)
+        if seeds[1:] != self._origins:
+            self._restart(seeds[1], seeds[2])
+        generator, on_device = torch.default_generator, None
         if self._accelerator:
+            on_device = self._accelerator.get_rng_state(self._device)
             self._accelerator.manual_seed(seeds[0] + self._rank)
+        self._saved = (
+            generator.get_state(),
+            self._switch_python(self._python),
+            np.random.get_bit_generator(),
+            on_device,
+        )
+        generator.manual_seed(seeds[0] + self._rank)
+        np.random.set_bit_generator(self._numpy)
+
+    def stop(self) -> None:
+        """Switches back, if `start` was called."""
+        if self._saved:
+            (on_cpu, python, numpy, on_device), self._saved = self._saved, ()
+            torch.default_generator.set_state(on_cpu)
+            self._python = self._switch_python(python)
+            np.random.set_bit_generator(numpy)
+            if self._accelerator:
+                self._accelerator.set_rng_state(on_device, self._device)
+
+    def _restart(self, python: Origin, numpy: Origin) -> None:
+        if python != self._origins[0]:
+            self._python = _twister_of(random.Random(python[0] + self._rank)).tobytes(), None
+        if numpy != self._origins[1]:
+            self._numpy = np.random.MT19937([numpy[0], self._rank])
+        self._origins = python, numpy
+
+    def _switch_python(self, new: tuple[bytes, Any]) -> tuple[bytes, Any]:
+        old = self._python_state.tobytes(), _python.gauss_next
+        self._python_state[:], _python.gauss_next = new
+        return old
+
+
+def _twister_of(generator: random.Random) -> memoryview:
+    """The state of a generator, in place. `getstate` makes 625 integers, and would be a fifth of an empty call."""
+    header = object.__basicsize__
+    return view_bytes(generator, id(generator) + header, _random.Random.__basicsize__ - header)
 
 
 def _hash(state: object) -> int:

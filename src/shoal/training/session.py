@@ -3,19 +3,21 @@
 import marshal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 
 from shoal import torch_internals
 from shoal.runtime import memory
 from shoal.runtime.mirror.graph import Graph
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode
 from shoal.training import buffers
-from shoal.training.central_store import CentralStore
 from shoal.training.gradients import Gradients
 from shoal.training.inventory import Inventory, objects
 from shoal.training.metrics import Metrics
 from shoal.training.shared_state import SharedState
 from shoal.training.updates import Updates
+from shoal.training.weight_store import WeightStore
 from shoal.values import scope
 from shoal.values.replica import ReplicaContext
 
@@ -30,22 +32,28 @@ def current_session() -> "Session | None":
 class Session:
     """The user's code runs between `open` and `close`, more than once if it makes a `merge_call`."""
 
-    def __init__(self, replica: ReplicaContext, graph: Graph, store: CentralStore | None) -> None:
+    def __init__(self, replica: ReplicaContext, graph: Graph, store: WeightStore) -> None:
         self.replica = replica
-        self.gradients = Gradients(replica)
-        self.updates = Updates(replica, graph, self.gradients, store)
-        self.is_in_backward = False
         self.inventory: Inventory
         self._graph, self._store = graph, store
         self._metrics: Metrics | None = None
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        """What `backward()` goes through."""
+        return Gradients(self.replica)
+
+    @cached_property
+    def updates(self) -> Updates:
+        """What `optimizer.step()` goes through."""
+        return Updates(self.replica, self._graph, self.gradients, self._store)
 
     def open(self, inventory: Inventory) -> None:
         """Readies what the step reaches. Every replica calls this."""
         global _open
         self.inventory, _open = inventory, self
-        if self._store is not None:
-            with torch_internals.no_torch_function():
-                self._store.lend(inventory)
+        if self._store.is_central:
+            self._store_every_weight()
         if inventory.exposes_optimizer_state:
             for state in self._shared_states().values():
                 state.make_private()
@@ -66,9 +74,9 @@ class Session:
                     states[position].make_private()
                 with torch.no_grad():
                     buffers.synchronise(modules, all_written, self.replica)
-            if self._store is not None:
-                self._store.commit()
-            elif not group.is_uniform:  # Different kinds of device round differently.
+            if self._store.is_central:
+                self._store_every_weight()
+            if not group.is_uniform:  # Different kinds of device round differently.
                 self._follow_first_replica()
 
     def close(self, *, has_failed: bool) -> None:
@@ -76,18 +84,26 @@ class Session:
         global _open
         if _open is self:
             _open = None
-            self.updates.abandon()
+            if "updates" in self.__dict__:
+                self.updates.abandon()
             if self._metrics is not None:
                 self._metrics.restore()
-            if self._store is not None:
-                with torch_internals.no_torch_function():
-                    self._store.take_back()
         if has_failed and hasattr(self, "inventory"):
             self.gradients.abandon(self.inventory)
 
     def _shared_states(self) -> dict[int, SharedState]:
         states = enumerate(optimizer.state for optimizer in objects(self.inventory.optimizers))
         return {position: state for position, state in states if type(state) is SharedState}
+
+    def _store_every_weight(self) -> None:
+        nodes = [
+            node
+            for node in self.inventory.weights
+            if type(node) is OrdinaryTensorNode and node.get() is not None
+        ]
+        with torch_internals.no_torch_function():
+            nodes = [node for node in nodes if node.get().numel()]
+            self._store.settle(objects(nodes), [node.name for node in nodes])
 
     def _follow_first_replica(self) -> None:
         weights = [(node.is_written(), node.get()) for node in self.inventory.weights]

@@ -10,11 +10,12 @@ from shoal import torch_internals
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.tensor_nodes import TensorNode
-from shoal.training.central_store import CentralStore
+from shoal.training import embeddings
 from shoal.training.gradients import Gradients
 from shoal.training.inventory import Inventory
 from shoal.training.shared_state import SharedState
 from shoal.training.split_update import SplitUpdate, can_take_over
+from shoal.training.weight_store import WeightStore
 from shoal.values.replica import ReplicaContext
 
 HookResult = tuple[tuple[Any, ...], dict[str, Any]] | None
@@ -33,7 +34,7 @@ class Updates:
     """The optimizer steps of one call on one replica."""
 
     def __init__(
-        self, replica: ReplicaContext, graph: Graph, gradients: Gradients, store: CentralStore | None
+        self, replica: ReplicaContext, graph: Graph, gradients: Gradients, store: WeightStore
     ) -> None:
         self._replica, self._graph, self._gradients, self._store = replica, graph, gradients, store
         self._running: list[_Running] = []
@@ -47,9 +48,8 @@ class Updates:
             weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in known
         ]
         if not weights or any(running.optimizer is optimizer for running in self._running):
-            self._running.append(
-                _Running(optimizer, [], None)
-            )  # A local optimizer, or a subclass's super().step().
+            # It is the step's own optimizer, or this is a subclass's call of super().step().
+            self._running.append(_Running(optimizer, [], None))
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         takes_over = self._replica.device.type == "cpu" and can_take_over(optimizer, _OWN_HOOKS)
@@ -101,16 +101,16 @@ class Updates:
         trusted: list[TensorNode],
     ) -> None:
         group, state = self._replica.group, optimizer.state
-        with shield, torch.no_grad():
+        with shield, torch.no_grad(), embeddings.only_reading(weights):
             was_read = type(state) is SharedState and state.was_read
             was_read = any(self._gradients.verify(inventory, weights, b"r" * was_read))
             if type(state) is SharedState:
                 if was_read:
                     state.make_private()
                 state.was_read = False
-            may_split = group.shares_memory and group.is_uniform and not was_read
+            may_split = group.shares_memory and group.is_on_cpus and not was_read
             SplitUpdate(optimizer, group, self._graph, self._store).run(
-                inventory.weight_by_id if may_split else ()
+                inventory.weight_by_id if may_split else {}
             )
             # The stock step follows, and must find nothing left to do.
             self._running.append(_Running(optimizer, trusted, optimizer.param_groups))

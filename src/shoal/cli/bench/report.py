@@ -18,7 +18,9 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
     """Runs the suites, and reports each as it ends."""
     console = Console()
     machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
-    console.print(f"Two CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
+    console.print(
+        f"Two CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range."
+    )
     tables = []
     for name in settings.suites:
         for table in SUITES[name](settings):
@@ -29,19 +31,27 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
 
 
 def _render(table: Table) -> rich.table.Table:
-    columns = list(dict.fromkeys(column for row in (*table.figures.values(), *table.ratios.values()) for column in row))
-    rendered = rich.table.Table(table.title, *(rich.table.Column(column, justify="right") for column in columns))
+    columns = list(
+        dict.fromkeys(column for row in (*table.figures.values(), *table.ratios.values()) for column in row)
+    )
+    rendered = rich.table.Table(
+        table.title, *(rich.table.Column(column, justify="right") for column in columns)
+    )
     for name, cells in table.figures.items():
         rendered.add_row(name, *(_summary(cells[column]) if column in cells else "" for column in columns))
     rendered.add_section()
     for name, ratios in table.ratios.items():
-        rendered.add_row(name, *(f"{_number(ratios[column])}x" if column in ratios else "" for column in columns))
+        rendered.add_row(
+            name, *(f"{_number(ratios[column])}x" if column in ratios else "" for column in columns)
+        )
     return rendered
 
 
 def _summary(figures: list[float]) -> str:
     median = statistics.median(figures)
-    return _number(median) + (f" ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 else "")
+    return _number(median) + (
+        f" ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 else ""
+    )
 
 
 def _number(value: float) -> str:

@@ -33,10 +33,20 @@ class Settings:
 
     @staticmethod
     def checked(
-        suites: list[str] | None, workloads: list[str] | None, rounds: int, seconds: float, tensorflow: Path | None
+        suites: list[str] | None,
+        workloads: list[str] | None,
+        rounds: int,
+        seconds: float,
+        tensorflow: Path | None,
     ) -> "Settings":
         """Raises `ValueError` for a name that is unknown."""
-        return Settings(_chosen("--suite", suites, SUITES), _chosen("--workload", workloads, WORKLOADS), rounds, seconds, tensorflow)
+        return Settings(
+            _chosen("--suite", suites, SUITES),
+            _chosen("--workload", workloads, WORKLOADS),
+            rounds,
+            seconds,
+            tensorflow,
+        )
 
 
 @dataclass
@@ -88,7 +98,10 @@ def all_reduce(settings: Settings) -> Iterator[Table]:
     table, mpi = Table("µs per all_reduce"), mpi_command()
     with Team("shoal") as shoal, Team("Gloo") as gloo:
         for label, size in _SIZES.items():
-            turns = {team.name: partial(_ask_with_count, team, "all_reduce", "calls", size=size) for team in (shoal, gloo)}
+            turns = {
+                team.name: partial(_ask_with_count, team, "all_reduce", "calls", size=size)
+                for team in (shoal, gloo)
+            }
             if mpi is not None:
                 turns["MPICH"] = partial(run_peer, mpi, "mpich_peer.py", size)
             _take_turns(table, label, turns, settings, unit=1e-6)
@@ -108,7 +121,9 @@ def calls(settings: Settings) -> Iterator[Table]:
         shoal.ask("load", workload="many modules")
         turns = {
             "its step": partial(_ask_with_count, shoal, "train", "steps"),
-            "a run that only refers to it": partial(_ask_with_count, shoal, "call", "calls", refers_to_model=True),
+            "a run that only refers to it": partial(
+                _ask_with_count, shoal, "call", "calls", refers_to_model=True
+            ),
         }
         _take_turns(referring, "time", turns, settings, unit=1e-3)
     if settings.tensorflow is not None:
@@ -162,7 +177,9 @@ def _check_same_weights(teams: list[Team], workload: str) -> None:
     *others, reference = (torch.tensor(team.ask("weights")) for team in teams)
     for team, weights in zip(teams, others, strict=False):
         if not (error := (weights - reference).norm() / (reference - start).norm()) < _TOLERANCE:
-            raise RuntimeError(f"On {workload}, {team.name} ends {error:.1%} away from plain PyTorch's weights.")
+            raise RuntimeError(
+                f"On {workload}, {team.name} ends {error:.1%} away from plain PyTorch's weights."
+            )
 
 
 def _peak_memory(team: Team) -> int:

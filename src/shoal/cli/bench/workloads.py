@@ -23,17 +23,23 @@ def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
     """The loss of every workload."""
     inputs, labels = batch
     scores = model(inputs)
-    return functional.cross_entropy(*((scores.flatten(0, 1), labels.flatten()) if labels.ndim > 1 else (scores, labels)))
+    return functional.cross_entropy(
+        *((scores.flatten(0, 1), labels.flatten()) if labels.ndim > 1 else (scores, labels))
+    )
 
 
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers with ReLUs between them."""
-    layers = [layer for sizes in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*sizes), nn.ReLU())]
+    layers = [
+        layer for sizes in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*sizes), nn.ReLU())
+    ]
     return nn.Sequential(*layers[:-1])
 
 
 def _cnn() -> nn.Module:
-    first, second = ((nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64)))
+    first, second = (
+        (nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))
+    )
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * 7 * 7, 10))
 
 
@@ -43,7 +49,9 @@ def _tokens(vocabulary: int) -> Batch:
 
 WORKLOADS = {
     "tiny": Workload(lambda: mlp(784, 128, 10), lambda: (torch.randn(64, 784), torch.randint(10, (64,)))),
-    "wide": Workload(lambda: mlp(1024, 2048, 2048, 2048, 10), lambda: (torch.randn(64, 1024), torch.randint(10, (64,)))),
+    "wide": Workload(
+        lambda: mlp(1024, 2048, 2048, 2048, 10), lambda: (torch.randn(64, 1024), torch.randint(10, (64,)))
+    ),
     "cnn": Workload(_cnn, lambda: (torch.randn(64, 1, 28, 28), torch.randint(10, (64,)))),
     "lm": Workload(lambda: Transformer(8192, 32, 256, 4), lambda: _tokens(8192)),
     "rec": Workload(

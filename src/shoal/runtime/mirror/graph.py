@@ -59,8 +59,7 @@ class Graph:
         self.by_handle: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self.freed: list[int] = []
         """The handles of sent nodes that have since gone."""
-        self._by_id: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
-        self.find_id = self._by_id.get
+        self._by_id: dict[int, weakref.ref[Node]] = {}  # A WeakValueDictionary is slow to miss.
         self._residents: dict[int, Node] = {}
         self._anchored: list[tuple[int, weakref.ref[Node]]] = []
         self._obituaries: dict[int, weakref.ref[Any]] = {}
@@ -74,11 +73,17 @@ class Graph:
         """Whether `share` was called for a tensor's storage. It does not keep the graph alive."""
         _graphs.add(self)
 
+    def find_id(self, target_id: int) -> Node | None:
+        """The node of the object with this `id`."""
+        reference = self._by_id.get(target_id)
+        return None if reference is None else reference()
+
     def add(self, target: Any, handle: int, name: str, scope: Scope) -> Node:
         """Gives `target` a node, which takes its first snapshot when a walk reaches it."""
         cls: Any = kinds.kind_of(target)
         node: Node = cls(target, handle, name, scope, self.freed)
-        self._by_id[id(target)] = self.by_handle[handle] = node
+        self.by_handle[handle] = node
+        self._by_id[id(target)] = weakref.ref(node, partial(_drop, self._by_id, id(target)))
         if node.resident:
             self._residents[handle] = node
             self._obituaries[handle] = weakref.ref(target, partial(self._bury, handle, id(target)))
@@ -263,7 +268,7 @@ class Graph:
         self._obituaries.pop(handle, None)
         self._residents.pop(handle, None)
         if (node := self.by_handle.get(handle)) is not None:
-            if self._by_id.get(target_id) is node:
+            if self.find_id(target_id) is node:
                 del self._by_id[target_id]
             if node.is_sent:
                 node.is_sent = False
@@ -291,6 +296,11 @@ class Graph:
             if (node := reference()) is not None and (target := node.get()) is not None:
                 self._residents[handle] = node
                 target.__dict__.pop(_ANCHOR, None)
+
+
+def _drop(table: dict[int, weakref.ref[Node]], key: int, reference: weakref.ref[Node]) -> None:
+    if table.get(key) is reference:
+        del table[key]
 
 
 def _name_of(value: Any) -> str | None:

@@ -29,6 +29,7 @@ Namer = Callable[[Any], object]
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_SMALL_PICKLE = 4096
 _MEMORY_STREAMS = (io.BytesIO, io.StringIO)
 
 
@@ -92,11 +93,14 @@ class Encoder(_Pickler):
         """Pickles `value`. A tensor for which `is_resident` holds keeps its whole storage, hooks and gradient."""
         self._name, self._is_resident, self._value_of = name, is_resident or _no_name, value_of
         try:
-            self.dump(value)
+            pickle.Pickler.dump(self, value)
             return Encoded(self._file.getvalue(), self._blobs)
         finally:
             self._name, self._value_of, self._blobs, self._blob_names = _no_name, None, [], {}
-            self.memo = {}
+            if self._file.tell() < _SMALL_PICKLE:
+                self.clear_memo()
+            else:  # A memo that has grown would be slow to clear ever after.
+                self.memo = {}
             self._file.seek(0)
             self._file.truncate()
 

@@ -6,15 +6,24 @@ A model has thousands of nodes, most of them empty dicts of hooks. The loops ove
 
 from collections.abc import Iterable
 from itertools import chain, compress, count, repeat
-from operator import attrgetter, call, is_not, ne
+from operator import attrgetter, call, is_not, ne, not_
 from typing import Any
 
+import torch
+
 from shoal.runtime.mirror.nodes import ContainerNode, InstanceNode, Node, OwnerNode, Scope
-from shoal.runtime.mirror.tensor_nodes import StorageNode, TensorNode
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode, describe_all
+from shoal.runtime.mirror.writes import is_as_stamped, stamp
+from shoal.torch_internals import is_unwritten
 
 _serials = count()
 _flatten = chain.from_iterable
 _revision, _live, _seen_class = attrgetter("revision"), attrgetter("live"), attrgetter("seen_class")
+_description, _writes, _seen_writes = (
+    attrgetter("description"),
+    attrgetter("watch.writes"),
+    attrgetter("seen_writes"),
+)
 
 
 class Region:
@@ -40,9 +49,16 @@ class Region:
         views = [(node, *view) for node in self._filled_nodes for view in node.views()]
         self._view_nodes, self._live_views, self._seen_views = zip(*views, strict=True)
 
-        self._instances = [node for node in containers if isinstance(node, InstanceNode)]
+        # A tensor's class and attributes are part of its description.
+        self._instances = [
+            node for node in containers if isinstance(node, InstanceNode) and not isinstance(node, TensorNode)
+        ]
         self._instance_getters = [node.get for node in self._instances]
-        self._storages = [node for node in members if type(node) is StorageNode]
+        self._unusual = [node for node in self.tensors if type(node) is not OrdinaryTensorNode]
+        self._ordinary = [node for node in self.tensors if type(node) is OrdinaryTensorNode]
+        self._tensor_getters = [node.get for node in self._ordinary]
+        self._storages = [node.storage for node in self._ordinary]
+        self._weights = [node for node in self._ordinary if node.scope is Scope.WEIGHT]
 
     def is_valid(self, revision: int) -> bool:
         """Whether the members are still the same, and of the same sizes."""
@@ -57,25 +73,40 @@ class Region:
 
         What every step changes, and other code keeps alike, is taken into the snapshots on the way.
         """
-        stale: set[Node] = set()
-        if any(self._empty):
-            stale.update(compress(self._empty_nodes, self._empty))
-        resized = list(map(len, self._filled)) != self._lengths
-        if resized:
-            stale.update(compress(self._filled_nodes, map(ne, map(len, self._filled), self._lengths)))
-        if resized or any(map(is_not, _flatten(self._live_views), _flatten(self._seen_views))):
+        stale = self._stale_containers() + self._stale_tensors(after_step)
+        return sorted(set(stale), key=self.members.__getitem__) if stale else stale
+
+    def _stale_containers(self) -> list[Node]:
+        stale: list[Node] = list(compress(self._empty_nodes, self._empty)) if any(self._empty) else []
+        if list(map(len, self._filled)) != self._lengths:
+            stale += compress(self._filled_nodes, map(ne, map(len, self._filled), self._lengths))
+        if stale or any(map(is_not, _flatten(self._live_views), _flatten(self._seen_views))):
             differences: Iterable[Any] = map(map, repeat(is_not), self._live_views, self._seen_views)
-            stale.update(compress(self._view_nodes, map(any, differences)))
+            stale += compress(self._view_nodes, map(any, differences))
+        instances, targets = self._instances, list(map(call, self._instance_getters))
+        stale += compress(instances, map(is_not, map(type, targets), map(_seen_class, instances)))
+        stale += compress(instances, map(is_not, map(vars, targets), map(_live, instances)))
+        return stale
 
-        instances = self._instances
-        targets = list(map(call, self._instance_getters))
-        stale.update(compress(instances, map(is_not, map(type, targets), map(_seen_class, instances))))
-        stale.update(compress(instances, map(is_not, map(vars, targets), map(_live, instances))))
-
-        stale.update([node for node in self.tensors if node.is_tensor_stale(node.get(), after_step)])
-        for storage in [node for node in self._storages if node.watch.writes != node.seen_writes]:
+    def _stale_tensors(self, after_step: bool) -> list[Node]:
+        stale: list[Node] = [node for node in self._unusual if node.is_stale()]
+        tensors: list[torch.Tensor] = list(map(call, self._tensor_getters))
+        stale += compress(self._ordinary, map(ne, describe_all(tensors), map(_description, self._ordinary)))
+        storages = self._storages
+        for storage, tensor in compress(
+            zip(storages, tensors, strict=True), map(not_, map(is_unwritten, tensors))
+        ):
+            if not storage.is_shared and (not stale or storage.get() is tensor.untyped_storage()):
+                storage.watch.poll(tensor)
+        for storage in compress(storages, map(ne, map(_writes, storages), map(_seen_writes, storages))):
             if after_step and storage.scope is Scope.MANAGED:
                 storage.seen_writes = storage.watch.writes
             else:
-                stale.add(storage)
-        return sorted(stale, key=self.members.__getitem__)
+                stale.append(storage)
+        for node in self._weights:
+            if not is_as_stamped(gradient := node.get().grad, node.gradient_stamp):
+                if after_step:
+                    node.gradient_stamp = stamp(gradient)
+                else:
+                    stale.append(node)
+        return stale

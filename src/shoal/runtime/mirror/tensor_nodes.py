@@ -1,19 +1,26 @@
 """Nodes for tensors and their storages. A storage has its own node, so that views stay views on a helper."""
 
 import weakref
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NoReturn, final
 
 import torch
 
 from shoal.runtime.memory import on_storage, whole_storage
-from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node
+from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node, Scope
 from shoal.runtime.mirror.writes import Stamp, Watch, is_as_stamped, stamp
 from shoal.torch_internals import ACCUMULATION_HOOKS, TENSOR_HOOKS, version
 
 LAYOUT, AUTOGRAD, GRADIENT = "<layout>", "<requires_grad>", "<grad>"
 _DESCRIBED = (LAYOUT, AUTOGRAD, TENSOR_HOOKS, ACCUMULATION_HOOKS)
 _COMPUTED = "computed"
+
+Description = tuple[Any, Any, Any]
+"""What shows a change to a tensor's layout, to its part in autograd, and to its class."""
+_dtype_and_shape = attrgetter("dtype", "shape")
+_autograd_state = attrgetter("requires_grad", "is_leaf", TENSOR_HOOKS, ACCUMULATION_HOOKS)
 
 
 @final
@@ -65,32 +72,26 @@ class StorageNode(Node):
 class TensorNode(InstanceNode):
     """A tensor with its gradient, hooks and attributes."""
 
-    description: tuple[Any, ...] = (None,) * len(_DESCRIBED)
+    description: Description = (None, None, None)
     gradient_stamp: Stamp = None
 
     def keys(self) -> Iterable[Any]:
         return [*_DESCRIBED, GRADIENT, *super().keys()]
 
     def is_stale(self) -> bool:
-        return super().is_stale() or self.is_tensor_stale(self.get())
-
-    def is_tensor_stale(self, tensor: torch.Tensor, accept_gradient: bool = False) -> bool:
-        """The part of `is_stale` that a region cannot do in bulk. It also polls the storage for writes."""
-        if self._describe(tensor) != self.description:
+        """It also polls the storage for writes."""
+        tensor = self.get()
+        if super().is_stale() or self._describe(tensor) != self.description:
             return True
         self.poll(tensor)
-        if not tensor.is_leaf or is_as_stamped(tensor.grad, self.gradient_stamp):
-            return False
-        if accept_gradient:
-            self.gradient_stamp = stamp(tensor.grad)
-        return not accept_gradient
+        return self._has_new_gradient(tensor)
 
     def poll(self, tensor: torch.Tensor) -> None:
         """Lets the storage's node know of any write."""
 
     def has_moved(self) -> bool:
         """Whether it has been given other memory or another shape since the snapshot."""
-        return bool(self._describe_layout(self.get()) != self.description[0])
+        return bool(self._describe(self.get())[0] != self.description[0])
 
     def is_written(self) -> bool:
         """Whether the values may differ from those in the snapshot."""
@@ -101,14 +102,18 @@ class TensorNode(InstanceNode):
 
     def take_snapshot(self) -> list[Any]:
         tensor = self.get()
-        before, self.description = self.description, self._describe(tensor)
-        changed = [
-            key for key, old, new in zip(_DESCRIBED, before, self.description, strict=True) if old != new
-        ]
-        if tensor.is_leaf and not is_as_stamped(tensor.grad, self.gradient_stamp):
+        (layout, autograd, _), self.description = self.description, self._describe(tensor)
+        changed: list[Any] = [LAYOUT] if layout != self.description[0] else []
+        if autograd != self.description[1]:
+            changed += _DESCRIBED[1:]
+        if self._has_new_gradient(tensor):
             self.gradient_stamp = stamp(tensor.grad)
             changed.append(GRADIENT)
         return changed + super().take_snapshot()
+
+    def release(self) -> None:
+        super().release()
+        self.description = TensorNode.description
 
     def read(self, key: Any) -> Any:
         return read_tensor_slot(self.get(), key) if key in (*_DESCRIBED, GRADIENT) else super().read(key)
@@ -128,16 +133,15 @@ class TensorNode(InstanceNode):
         else:
             super().write(target, key, value)
 
-    def _describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _has_new_gradient(self, tensor: torch.Tensor) -> bool:
         return (
-            self._describe_layout(tensor),
-            tensor.requires_grad + 2 * tensor.is_leaf,
-            id(getattr(tensor, TENSOR_HOOKS)),
-            id(getattr(tensor, ACCUMULATION_HOOKS)),
+            self.scope is Scope.WEIGHT
+            and tensor.is_leaf
+            and not is_as_stamped(tensor.grad, self.gradient_stamp)
         )
 
-    def _describe_layout(self, tensor: torch.Tensor) -> object:
-        raise NotImplementedError
+    @abstractmethod
+    def _describe(self, tensor: torch.Tensor) -> Description: ...
 
 
 @final
@@ -156,18 +160,19 @@ class OrdinaryTensorNode(TensorNode):
             storage.watch.poll(tensor)
 
     def is_written(self) -> bool:
-        if self.has_moved():
+        tensor, storage = self.get(), self.storage
+        if tensor.untyped_storage() is not storage.get():
             return True
-        self.poll(self.get())
-        return self.storage.is_stale()
+        storage.watch.poll(tensor)
+        return storage.watch.writes != storage.seen_writes
 
     def accept_writes(self) -> None:
-        self.poll(self.get())
-        self.storage.take_snapshot()
+        storage = self.storage
+        storage.watch.poll(self.get())
+        storage.seen_writes = storage.watch.writes
 
-    def _describe_layout(self, tensor: torch.Tensor) -> object:
-        storage = weakref.ref(tensor.untyped_storage())
-        return storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+    def _describe(self, tensor: torch.Tensor) -> Description:
+        return next(describe_all([tensor]))
 
 
 @final
@@ -181,8 +186,16 @@ class UnusualTensorNode(TensorNode):
     def read(self, key: Any) -> Any:
         return self.get().detach() if key == LAYOUT else super().read(key)
 
-    def _describe_layout(self, tensor: torch.Tensor) -> object:
-        return version(tensor), tensor.dtype, tensor.device
+    def _describe(self, tensor: torch.Tensor) -> Description:
+        return (version(tensor), tensor.dtype, tensor.device), _autograd_state(tensor), None
+
+
+def describe_all(tensors: list[torch.Tensor]) -> Iterator[Description]:
+    """The descriptions of ordinary tensors, made without running any Python for each."""
+    storages = map(weakref.ref, map(torch.Tensor.untyped_storage, tensors))
+    offsets, strides = map(torch.Tensor.storage_offset, tensors), map(torch.Tensor.stride, tensors)
+    layouts = zip(storages, offsets, strides, map(_dtype_and_shape, tensors), strict=True)
+    return zip(layouts, map(_autograd_state, tensors), map(type, tensors), strict=True)
 
 
 def read_tensor_slot(tensor: torch.Tensor, key: str) -> Any:
@@ -210,6 +223,8 @@ def tensor_slots(tensor: torch.Tensor) -> list[tuple[str, Any]]:
 
 def _write_autograd(tensor: torch.Tensor, state: bool | str) -> None:
     if not tensor.is_leaf:
+        if state == _COMPUTED:
+            return
         tensor.detach_()
     tensor.requires_grad_(state is True)
     if state == _COMPUTED:

@@ -7,8 +7,19 @@ PyTorch can write, such as a NumPy array's, has to be hashed.
 
 import torch
 
+from shoal.runtime.drafts import Draft
 from shoal.runtime.memory import digest, whole_storage
-from shoal.torch_internals import is_unwritten, mark_unwritten, sparse_parts, storage_users, version
+from shoal.torch_internals import (
+    is_unwritten,
+    mark_unwritten,
+    sparse_parts,
+    storage_address,
+    storage_users,
+    version,
+)
+
+COUNTED_FROM = 1 << 20
+"""Bytes from which stamping a gradient keeps its watch's count right."""
 
 _WATCH = "_shoal_watch"
 
@@ -16,13 +27,17 @@ _WATCH = "_shoal_watch"
 class Watch:
     """Counts the times that one storage was found written. Every strategy in the process shares the count."""
 
-    __slots__ = ("_digest", "_markable", "shared_by", "writes")
+    __slots__ = ("_digest", "draft", "entry", "is_foreign", "shared_by", "writes")
 
     def __init__(self) -> None:
         self.writes = 0
         self.shared_by: object = None
         """The graph whose replicas all map this memory, and so see each write without being told."""
-        self._markable = True
+        self.is_foreign = False
+        """PyTorch did not allocate the memory, so it cannot be marked."""
+        self.draft: Draft | None = None
+        self.entry: object = None
+        """What the maker of the draft wants to remember."""
         self._digest: int | None = None
 
     @staticmethod
@@ -33,19 +48,32 @@ class Watch:
             watch = storage.__dict__[_WATCH] = Watch()
         return watch
 
+    def follow(self, draft: Draft | None) -> None:
+        """Says that the storage, with the same values, is now on an unwritten draft or in PyTorch's own memory."""
+        self.draft, self._digest, self.is_foreign = draft, None, False
+
     def poll(self, tensor: torch.Tensor) -> None:
         """Brings the count up to date, given any tensor on the storage."""
-        if is_unwritten(tensor):
+        if self.draft is not None:
+            if storage_address(tensor) != self.draft.address:
+                self.follow(None)
+            elif not self.draft.is_written():
+                return
+        elif is_unwritten(tensor):
             return
         storage = tensor.untyped_storage()
-        # `numpy()` leaves a storage unresizable, and its array counts as a user for as long as it lives.
-        if self._markable and (storage.resizable() or storage_users(storage) == 1):
-            self._markable = _try_to_mark(tensor)
-            if self._markable:
+        if not (self.draft or self.is_foreign or is_aliased_by_numpy(storage)):
+            self.is_foreign = not try_to_mark(tensor)
+            if not self.is_foreign:
                 self.writes, self._digest = self.writes + 1, None
                 return
         if (current := digest(whole_storage(storage))) != self._digest:
             self.writes, self._digest = self.writes + 1, current
+
+
+def is_aliased_by_numpy(storage: torch.UntypedStorage) -> bool:
+    """Whether it may be. `numpy()` leaves a storage unresizable, and its array counts as a user while it lives."""
+    return not storage.resizable() and storage_users(storage) > 1
 
 
 Stamp = tuple[int, int] | None
@@ -55,7 +83,10 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
     """Starts to watch a short-lived tensor, without keeping it alive."""
     if gradient is None:
         return None
-    _try_to_mark(_values(gradient))
+    if gradient.is_sparse or gradient.nbytes < COUNTED_FROM:
+        try_to_mark(_values(gradient))
+    else:
+        Watch.of(gradient.untyped_storage()).poll(gradient)
     return id(gradient), version(gradient)
 
 
@@ -70,9 +101,10 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return sparse_parts(tensor)[1] if tensor.is_sparse else tensor
 
 
-def _try_to_mark(tensor: torch.Tensor) -> bool:
+def try_to_mark(tensor: torch.Tensor) -> bool:
+    """Marks the storage as unwritten, without counting a write."""
     try:
-        mark_unwritten(tensor.detach())
+        mark_unwritten(tensor.detach() if tensor.requires_grad else tensor)
     except RuntimeError:  # PyTorch did not allocate the memory.
         return False
     return True
