@@ -87,11 +87,11 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def difference(containers: Sequence[Any]) -> str | None:
     """Why the others cannot be walked alongside the first container, or None if they can."""
-    first, keys = containers[0], entries(containers[0]).keys()
+    first = containers[0]
     for index, other in enumerate(containers[1:], start=1):
         if kind(other) != kind(first):
             return f"replica 0 has a {type(first).__name__} and replica {index} has a {type(other).__name__}"
-        if (other_keys := entries(other).keys()) != keys:
+        if kind(first) and (other_keys := entries(other).keys()) != (keys := entries(first).keys()):
             if kind(first) in ("list", "tuple"):
                 return f"replica 0 has {len(first)} items and replica {index} has {len(other)}"
             return f"replica 0 has the keys {list(keys)} and replica {index} has {list(other_keys)}"

@@ -75,8 +75,8 @@ def to_dense(table: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
             if _state(kept.dense) == kept.state
             else kept.dense.zero_()
         )
-    rows = torch_internals.sparse_parts(sparse)[0][0]
-    dense.add_(sparse)
+    (rows,), values = torch_internals.sparse_parts(sparse)
+    dense.index_add_(0, rows, values)
     _kept[table] = _Kept(dense, rows, _state(dense))
     return dense.detach()
 
