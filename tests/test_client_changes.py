@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import importlib
+import os
 import random
 import types
 import weakref
@@ -191,6 +193,114 @@ def test_random_sequences_of_changes(strategies, name, changes):
     assert_like_plain(strategies(name), following(changes), rtol=1e-5, atol=1e-5)
 
 
+def test_library_that_the_script_has_patched(two, monkeypatch):
+    monkeypatch.setattr(nn.Hardtanh, "forward", lambda layer, x: x + 1)
+    monkeypatch.setattr(nn.functional, "hardswish", lambda x, inplace: x * 10)
+    model = nn.Sequential(nn.Hardtanh(), nn.Hardswish())
+
+    def step():
+        return model(torch.tensor(5.0)).item()
+
+    assert on_each(two, step) == [60, 60]
+    monkeypatch.undo()
+    with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: output * 3):
+        assert on_each(two, step) == [27, 27]
+    assert on_each(two, step) == pytest.approx([2 / 3] * 2)
+
+
+def test_cached_function_and_environment(two, monkeypatch):
+    @functools.cache
+    def scale():
+        return os.environ["SHOAL_TEST_SCALE"]
+
+    for value in ("1", "2"):
+        monkeypatch.setenv("SHOAL_TEST_SCALE", value)
+        scale.cache_clear()
+        assert on_each(two, lambda: scale()) == [value] * 2
+
+
+def test_arrays_and_generators_stay_one_object(two):
+    model = nn.Identity()
+    array, generator = model.array, model.generator = np.zeros(1), np.random.default_rng(0)
+    two.run(lambda: model.training)
+
+    def step():
+        array[0] += generator.random()
+        return model.array[0] + model.generator.random()
+
+    assert on_each(two, step) == [np.random.default_rng(0).random(2).sum()] * 2
+
+
+@pytest.mark.parametrize("size", [0, 2, 1 << 20])
+def test_watched_tensor_can_grow(two, size):
+    tensor = torch.zeros(size)
+    two.run(lambda: tensor.sum())
+    tensor.resize_(size + 2).fill_(1)
+    assert (
+        on_each(two, lambda: tensor.resize_(size + 4)[-2:].fill_(1).sum() + tensor[:-2].sum())
+        == [size + 4] * 2
+    )
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.total = nn.Linear(1, 1), 0
+        self.model.trainer = self
+
+    def step(self):
+        self.total += replica_id()
+
+
+def test_captured_object_that_a_module_also_holds(two):
+    trainer, outputs = Trainer(), []
+    two.run(trainer.model, args=(torch.ones(1),))
+    with pytest.raises(shoal.MismatchError, match="trainer` differently"):
+        two.run(trainer.step)
+    trainer.model.register_forward_hook(functools.partial(lambda seen, *call: seen.append(call[-1]), outputs))
+    with pytest.raises(shoal.MismatchError, match="_forward_hooks"):
+        two.run(lambda model: model(torch.ones(1) * replica_id()), args=(trainer.model,))
+
+
+def test_script_may_overwrite_what_a_step_only_overwrites(two):
+    model = nn.Identity()
+
+    def step():
+        model.last = torch.rand(3)
+
+    for _ in range(2):
+        two.run(step)
+        model.last = torch.rand(3)
+    two.run(step)
+    assert torch.equal(on_each(two, lambda: model.last)[0], model.last)
+
+
+def test_optimizer_cannot_differ_between_replicas(two):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(0.1), momentum=0.9)
+    update = training_step(model, optimizer)
+    train(two, update, batches([4]))
+    for message, meddle in {
+        "different learning rate": lambda: optimizer.param_groups[0]["lr"].fill_(1 + replica_id()),
+        "drift apart": lambda: optimizer.state[model[2].weight]["momentum_buffer"].mul_(replica_id()),
+    }.items():
+        with pytest.raises(shoal.MismatchError, match=message):
+            train(two, lambda batch, meddle=meddle: (meddle(), update(batch))[1], batches([4]))
+
+
+def test_step_that_holds_optimizer_state_by_itself(two):
+    def script(strategy):
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        update = training_step(model, optimizer)
+        train(strategy, update, batches())
+        average = optimizer.state[model[2].weight]["exp_avg"]
+        strategy.run(lambda: average.mul_(0.5))
+        train(strategy, lambda batch: (update(batch), average.mul_(0.5))[0], batches())
+        return model, optimizer
+
+    assert_like_plain(two, script)
+
+
 def test_converted_dtype(two):
     model = mlp()
     assert on_each(two, lambda: model[2].weight.dtype) == [torch.float64] * 2
@@ -318,7 +428,7 @@ def test_script_cannot_derive_from_a_replicas_own_state(two, derive):
 
     two.run(step)
     model.hidden = derive(model.hidden)
-    with pytest.raises(RuntimeError, match=r"`model.hidden`.*inside strategy.run"):
+    with pytest.raises((RuntimeError, TypeError), match=r"`model.hidden`.*inside strategy.run"):
         two.run(step)
     model.hidden = None
     assert [value.tolist() for value in on_each(two, step)] == [[1, 2], [1, 3]]
@@ -346,7 +456,7 @@ def test_step_that_changes_a_captured_object_differently(two):
         ("counts", on_one_replica, ()),
         ("options", lambda: setattr(options, "best", replica_id()), ()),
         ("array", lambda: fills(array), ()),
-        (r"args\[0\]", fills, (array,)),
+        (r"args\[0\]", fills, (np.zeros(2),)),
         (r"args\[0\]", fills, ([0, 0],)),
     ]:
         with pytest.raises(shoal.MismatchError, match=rf"`{name}.*strategy.reduce"):

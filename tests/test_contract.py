@@ -36,7 +36,7 @@ def standard(make_model=mlp, make_optimizer=optim.Adam, data=batches, loss=loss_
     return script
 
 
-def custom(make_step, make_optimizer=partial(optim.SGD, lr=0.1, momentum=0.9), make_model=mlp):
+def custom(make_step, make_optimizer=OPTIMIZERS["momentum"], make_model=mlp):
     def script(strategy):
         model = make_model()
         optimizer = make_optimizer(model.parameters())
@@ -547,3 +547,19 @@ def test_summed_losses(strategies):
         )
 
     assert_like_plain(strategies("mirrored_2_sum"), lambda strategy: standard(loss=loss)(strategy)[1:])
+
+
+@pytest.mark.parametrize("what", ["model", "step"])
+def test_compiled(two, what):
+    def script(strategy):
+        def compiled(fn, when):
+            is_wanted = what == when and not isinstance(strategy, Plain)
+            return torch.compile(fn, backend="aot_eager", dynamic=True) if is_wanted else fn
+
+        model = mlp()
+        optimizer = optim.Adam(model.parameters())
+        loss = compiled(lambda model, batch: F.cross_entropy(model(batch[0]), masked(batch[1])), "model")
+        step = compiled(training_step(model, optimizer, loss), "step")
+        return train(strategy, step, some_all_ignored()[:2]), model, optimizer
+
+    assert_like_plain(two, script)

@@ -31,6 +31,9 @@ def test_every_kind_of_nest(strategy):
         "pair": Pair(np.arange(5), ("v", "w", "x", "y", "z")),
         "encoding": Encoding(ids=rows.long(), ragged=[[1], [2, 3], [], [4], [5]]),
         "nothing": None,
+        "records": [{"id": index} for index in range(5)],
+        "captions": ["a", None, None, None, "e"],
+        "sparse": rows.to_sparse(),
     }
 
     def step(batch):
@@ -40,6 +43,9 @@ def test_every_kind_of_nest(strategy):
             Encoding,
         )
         assert type(batch["pair"].first) is np.ndarray
+        assert [record["id"] for record in batch["records"]] == batch["pair"].first.tolist()
+        assert len(batch["captions"]) == len(batch["records"])
+        assert torch.equal(batch["sparse"].to_dense(), batch["example"].features)
         assert (
             len(batch["encoding"]["ragged"]) == len(batch["example"].texts) == len(batch["example"].features)
         )

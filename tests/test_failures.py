@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging
 import os
 import resource
 import select
@@ -187,11 +188,11 @@ def test_stepping_on_gradients_that_were_never_reduced(two, learner):
 def test_step_that_captures_something_unpicklable(two, learner, tmp_path):
     model, optimizer = learner
     with open(tmp_path / "log", "w") as log, tqdm(file=io.StringIO()) as quiet, tqdm(leave=False) as bar:
-        with pytest.raises(TypeError, match=r"`log`, a TextIOWrapper.*outside the step"):
+        with pytest.raises(TypeError, match=r"`log`.*TextIOWrapper.*outside the step"):
             two.run(lambda: log.write("step"))
         with pytest.raises(TypeError, match=r"`bar\b.*progress bars"):
             two.run(lambda: bar.update())
-        with pytest.raises((TypeError, shoal.MismatchError), match="`quiet"):
+        with pytest.raises(TypeError, match="`quiet"):
             two.run(lambda: quiet.update(1 + replica_id()))
     model[2].helpers = {"lock": threading.Lock()}
     for _ in range(2):
@@ -208,7 +209,7 @@ def test_result_that_cannot_be_sent(two):
 
 def test_lazy_module(two):
     model = nn.LazyLinear(2)
-    with pytest.raises(ValueError, match=r"`model.(weight|bias)` belongs to a lazy module"):
+    with pytest.raises(TypeError, match=r"`model.(weight|bias)` belongs to a lazy module"):
         two.run(lambda: model(torch.ones(3)))
     model(torch.ones(3))
     first, second = on_each(two, lambda: model(torch.ones(3)))
@@ -268,16 +269,18 @@ def test_frozen_replica_is_an_error_and_a_slow_one_is_not(monkeypatch):
             strategy.run(lambda: replica_id() and os.kill(os.getpid(), signal.SIGSTOP))
 
 
-def test_prints_and_warnings_reach_the_client(two, capsys):
+def test_prints_logs_and_warnings_reach_the_client(two, capsys, caplog):
     def step():
         if replica_id():
             print("x" * 3_000_000)
             print("no newline", end="", file=sys.stderr)
+            logging.getLogger("mine").error("%d%% logged", 100)
             warnings.warn("from a helper", FutureWarning, stacklevel=1)
 
     with pytest.warns(FutureWarning, match="from a helper"):
         two.run(step)
     assert capsys.readouterr() == ("x" * 3_000_000 + "\n", "no newline")
+    assert caplog.record_tuples == [("mine", logging.ERROR, "100% logged")]
 
 
 KILLED_CLIENT = """

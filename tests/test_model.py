@@ -263,3 +263,14 @@ def test_torchmetrics(strategy):
         return computed
 
     assert_like_plain(strategy, script)
+
+
+def test_metric_that_a_step_holds_in_another_way(two):
+    import torchmetrics
+
+    metric, made = torchmetrics.SumMetric(), {}
+    (batch,) = two.distribute_dataset([torch.arange(5.0)])
+    two.run(metric.update, args=(batch,))
+    assert metric.compute() == 10
+    with pytest.raises(shoal.MismatchError, match="Create optimizers and metrics outside"):
+        two.run(lambda x: made.setdefault("sum", torchmetrics.SumMetric()).update(x), args=(batch,))

@@ -98,7 +98,9 @@ def test_pytorch_is_itself_outside_a_step(two):
 
 def test_model_outlives_its_strategy():
     model = mlp()
-    step = training_step(model, torch.optim.Adam(model.parameters()))
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # It holds a `step` that no fresh helper has wrapped yet.
+    step = training_step(model, optimizer)
     with BUILDERS["mirrored_2"]() as strategy:
         first = train(strategy, step, batches([8]))[0]
     assert min(step(batches([8])[0]) for _ in range(3)) < first

@@ -5,6 +5,7 @@ PyTorch's pytree walks only registered types, and batches come in whatever class
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from operator import is_
@@ -47,6 +48,14 @@ def rebuild(like: Any, children: dict[Any, Any]) -> Any:
             rebuilt = copy.copy(like)  # Keeps what a subclass adds, such as a default factory.
             for key, child in children.items():
                 rebuilt[key] = child
+            return rebuilt
+        case "mapping" if isinstance(like, UserDict):
+            rebuilt = copy.copy(like)
+            rebuilt.data = children
+            if getattr(
+                rebuilt, "_encodings", None
+            ):  # A tokenizer's notes on each row would no longer line up.
+                rebuilt._encodings = None
             return rebuilt
         case "mapping":
             try:

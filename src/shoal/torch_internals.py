@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -28,6 +28,10 @@ no_subclass_function: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 has_torch_function_mode: Callable[[], int] = _C._len_torch_function_stack
 
 TENSOR_HOOKS = "_backward_hooks"
+COMPILER_ATTRIBUTES = (
+    "_dynamo_static",
+    "_is_frozen_param",
+)  # Prefixes of what the compiler notes on a tensor.
 ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
 
 
@@ -73,6 +77,16 @@ in_function_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 only_warns_of_nondeterminism: Callable[[], bool] = _C._get_deterministic_algorithms_warn_only
+KERNEL_CHOICES = [
+    (getattr(_C, f"_get_{name}_enabled"), getattr(_C, setter))
+    for name, setter in {
+        "mkldnn": "_set_mkldnn_enabled",
+        "math_sdp": "_set_sdp_use_math",
+        "flash_sdp": "_set_sdp_use_flash",
+        "mem_efficient_sdp": "_set_sdp_use_mem_efficient",
+        "cudnn_sdp": "_set_sdp_use_cudnn",
+    }.items()
+]
 CPU_MATMUL_PRECISION = (
     partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
     partial(_C._set_fp32_precision_setter, "mkldnn", "matmul"),
@@ -81,6 +95,11 @@ CPU_MATMUL_PRECISION = (
 # Modules
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+GLOBAL_MODULE_HOOKS = (
+    *("_global_forward_pre_hooks", "_global_forward_hooks", "_global_forward_hooks_with_kwargs"),
+    *("_global_forward_hooks_always_called", "_global_backward_pre_hooks", "_global_backward_hooks"),
+    "_global_is_full_backward_hook",
+)
 NORMALIZATION_LAYER = torch.nn.modules.batchnorm._NormBase
 BATCH_NORM_LAYER = torch.nn.modules.batchnorm._BatchNorm
 
@@ -95,6 +114,11 @@ SEEDING = (torch.random, "_manual_seed_impl")
 def enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Does for the optimizer's class what its constructor would have done."""
     optimizer._patch_step_function()
+
+
+def runs_step_hooks(fn: FunctionType) -> bool:
+    """Whether `fn` is the `step` of an optimizer's class, as `enable_step_hooks` wraps it."""
+    return fn.__name__ == "step" and "hooked" in fn.__dict__
 
 
 def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
@@ -166,10 +190,14 @@ def compile_again(original: Any, options: dict[str, Any] | None) -> Any:
     return torch._dynamo.optimize(**options)(original)
 
 
-@cache
+_hidden: dict[Callable[..., Any], Callable[..., Any]] = {}  # The compiler warns of `functools.cache`.
+
+
 def eagerly(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, hidden from `torch.compile`, without paying for the compiler's import before it is called."""
-    return torch._disable_dynamo(fn)
+    if fn not in _hidden:
+        _hidden[fn] = torch._disable_dynamo(fn)
+    return _hidden[fn]
 
 
 def import_compiler() -> None:

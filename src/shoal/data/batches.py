@@ -1,6 +1,7 @@
 """Splitting one global batch into a piece for each replica."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from numbers import Number
 from typing import Any
@@ -10,43 +11,21 @@ import torch
 
 from shoal import nest
 from shoal.values.combining import is_list_of_examples
-from shoal.values.per_replica import Counts, PerReplica
+from shoal.values.per_replica import PerReplica
 
-_PASSED_WHOLE = (str, bytes, Number, np.generic, type(None), torch.dtype, torch.device)
-
-
-def split_batch(batch: Any, replicas: int, device: torch.device) -> Any:
-    """The batch with each of its columns split in order, into pieces whose sizes differ by at most one."""
-    if replicas == 1:
-        return to_device(batch, device)
-    size = count_examples(batch)
-    counts = tuple(size // replicas + (rank < size % replicas) for rank in range(replicas))
-    bounds = list(pairwise(accumulate(counts, initial=0)))
-
-    def split(column: Any, _: str) -> PerReplica:
-        return PerReplica(
-            [column[start:stop] for start, stop in bounds], counts if size else None, is_batch=True
-        )
-
-    return _map_columns(split, batch, "batch")
-
-
-def join_batches(batches: Sequence[Any], replicas: int, device: torch.device) -> Any:
-    """One distributed batch, of a batch for each replica. The last replicas may have none."""
-    if replicas == 1:
-        return to_device(batches[0], device)
-    empty = _map_columns(lambda column, _: column[:0], batches[0], "batch")
-    pieces = [*batches, *[empty] * (replicas - len(batches))]
-    counts: Counts = tuple(
-        count_examples(piece, default=1) if rank < len(batches) else 0 for rank, piece in enumerate(pieces)
-    )
-
-    def join(parts: list[Any], is_top: bool = False) -> Any:
-        if nest.kind(parts[0]) and not _is_column(parts[0], is_top) and nest.difference(parts) is None:
-            return nest.map_together(join, parts)
-        return PerReplica(parts, counts if any(counts) else None, is_batch=True)
-
-    return join(pieces, is_top=True)
+_PASSED_WHOLE = (
+    str,
+    bytes,
+    Number,
+    type(None),
+    np.generic,
+    np.ndarray,
+    torch.Tensor,
+    torch.dtype,
+    torch.device,
+)
+_TOP = "batch"
+_BY_HAND = "make each replica's batch yourself, with distribute_datasets_from_function."
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -58,53 +37,119 @@ def to_device(batch: Any, device: torch.device) -> Any:
     )
 
 
-def count_examples(batch: Any, default: int | None = None) -> int:
-    """The length that the batch's columns share. With a `default`, they need not: the first decides."""
-    lengths: dict[str, int] = {}
-    _map_columns(
-        lambda column, name: lengths.setdefault(name, len(column)), batch, "batch", strict=default is None
+@dataclass(frozen=True)
+class Splitter:
+    """A batch is a nest of *columns*, each of which has one row for each example."""
+
+    replicas: int
+    is_stacked: bool
+    """The batches come from PyTorch's default collation, which leaves no list of records."""
+
+    def split(self, batch: Any) -> Any:
+        """The batch with each column split in order, into pieces whose sizes differ by at most one."""
+        lengths: dict[str, int] = {}
+        cuts: dict[int, tuple[Any, list[tuple[int, int]]]] = {}
+
+        def split_column(column: Any, name: str) -> PerReplica:
+            size = lengths[name] = column.shape[0] if isinstance(column, torch.Tensor) else len(column)
+            if size not in cuts:
+                counts = tuple(
+                    size // self.replicas + (rank < size % self.replicas) for rank in range(self.replicas)
+                )
+                cuts[size] = counts if size else None, list(pairwise(accumulate(counts, initial=0)))
+            return PerReplica(
+                [_rows(column, name, *bounds) for bounds in cuts[size][1]], cuts[size][0], is_batch=True
+            )
+
+        pieces = self._map_columns(split_column, _check_can_be_shared, batch, _TOP)
+        if not lengths:
+            raise ValueError(
+                f"The batch, a {type(batch).__name__}, has no tensor, array or list of examples to split. "
+                "distribute_dataset takes an iterable of whole batches, such as a DataLoader."
+            )
+        if len(cuts) > 1:
+            listed = ", ".join(f"{name} has {length}" for name, length in list(lengths.items())[:8])
+            raise ValueError(
+                f"The parts of a batch must have one row for each example, and {listed}. Pad and stack ragged "
+                f"examples, and pass what is not per example as another argument of run. Or {_BY_HAND}"
+            )
+        return pieces
+
+    def join(self, batches: Sequence[Any]) -> Any:
+        """One distributed batch, of a batch for each replica. The last replicas may have none."""
+        idle = self.replicas - len(batches)
+        empty = (
+            self._map_columns(lambda column, name: _rows(column, name, 0, 0), None, batches[0], _TOP)
+            if idle
+            else None
+        )
+        counts = (*map(self._count, batches), *[0] * idle)
+
+        def join(parts: list[Any], is_top: bool = False) -> Any:
+            if (
+                nest.kind(parts[0])
+                and not self._is_column(parts[0], is_top)
+                and nest.difference(parts) is None
+            ):
+                return nest.map_together(join, parts)
+            return PerReplica(parts, counts if any(counts) else None, is_batch=True)
+
+        return join([*batches, *[empty] * idle], is_top=True)
+
+    def _count(self, batch: Any) -> int:
+        lengths: list[int] = []
+        self._map_columns(lambda column, _: lengths.append(len(column)), None, batch, _TOP)
+        return lengths[0] if lengths else 1
+
+    def _map_columns(
+        self,
+        fn: Callable[[Any, str], Any],
+        check_other: Callable[[Any, str], None] | None,
+        value: Any,
+        name: str,
+    ) -> Any:
+        if self._is_column(value, is_top=name is _TOP):
+            return fn(value, name)
+        if nest.kind(value) and type(value) is not torch.nn.utils.rnn.PackedSequence:
+            children = nest.entries(value).items()
+            mapped = {
+                key: self._map_columns(fn, check_other, child, f"{name}[{key!r}]") for key, child in children
+            }
+            return nest.rebuild(value, mapped)
+        if check_other is not None:
+            check_other(value, name)
+        return value
+
+    def _is_column(self, value: Any, is_top: bool) -> bool:
+        """A list of tensors is not one: it is a nest, such as `[x, y]`."""
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return value.ndim > 0
+        if type(value) not in (list, tuple) or not value or isinstance(value[0], torch.Tensor):
+            return False
+        if is_list_of_examples(value):
+            return True
+        if self.is_stacked or type(value) is not list:
+            return False
+        if all(nest.kind(record) in ("mapping", "dataclass") for record in value):
+            return True
+        # Rows of token ids, as a tokenizer gives them when it is not asked for tensors.
+        is_rows = all(type(row) is list and is_list_of_examples(row) for row in value)
+        return is_rows and not (is_top and any(isinstance(row[0], str | bytes) for row in value if row))
+
+
+def _rows(column: Any, name: str, start: int, stop: int) -> Any:
+    if not isinstance(column, torch.Tensor) or (column.layout is torch.strided and not column.is_nested):
+        return column[start:stop]
+    if column.is_sparse:
+        return column.narrow_copy(0, start, stop - start)
+    raise TypeError(
+        f"{name} has the layout {column.layout}, which cannot be split. Make it dense or COO, or {_BY_HAND}"
     )
-    if default is not None:
-        return next(iter(lengths.values()), default)
-    if not lengths:
-        raise ValueError(
-            f"The batch, a {type(batch).__name__}, has no tensor, array or list of examples to split. "
-            "distribute_dataset takes an iterable of whole batches, such as a DataLoader."
-        )
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{name} has {length}" for name, length in list(lengths.items())[:8])
-        raise ValueError(
-            f"The parts of a batch must have one row for each example, and {listed}. Pad and stack ragged examples, "
-            "and pass what is not per example as another argument of run. To make each replica's batch yourself, "
-            "use distribute_datasets_from_function."
-        )
-    return next(iter(lengths.values()))
 
 
-def _map_columns(fn: Callable[[Any, str], Any], value: Any, name: str, strict: bool = True) -> Any:
-    if _is_column(value, is_top=name == "batch"):
-        return fn(value, name)
-    if nest.kind(value):
-        children = nest.entries(value).items()
-        return nest.rebuild(
-            value, {key: _map_columns(fn, child, f"{name}[{key!r}]", strict) for key, child in children}
-        )
-    if strict and not isinstance(value, (*_PASSED_WHOLE, torch.Tensor, np.ndarray)):
+def _check_can_be_shared(value: Any, name: str) -> None:
+    if not isinstance(value, _PASSED_WHOLE):
         raise TypeError(
             f"{name} is a {type(value).__name__}, which cannot be split by example. Collate into tensors, arrays or "
-            "lists of strings, or make each replica's batch yourself with distribute_datasets_from_function."
+            f"lists of strings and build it in the step, or {_BY_HAND}"
         )
-    return value
-
-
-def _is_column(value: Any, is_top: bool) -> bool:
-    """Whether `value` has one row for each example. A list of tensors does not: it is a nest, such as `[x, y]`."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.ndim > 0
-    if type(value) not in (list, tuple) or not value:
-        return False
-    if is_list_of_examples(value):
-        return True
-    # Rows of token ids, as a tokenizer gives them when it is not asked for tensors.
-    is_rows = type(value) is list and all(type(row) is list and is_list_of_examples(row) for row in value)
-    return is_rows and not (is_top and any(isinstance(row[0], str | bytes) for row in value if row))

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any, final
 
 import torch
+from torch.utils.data import default_collate
 
-from shoal.data.batches import join_batches, split_batch
+from shoal.data.batches import Splitter, to_device
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.values import scope
 
@@ -70,10 +71,13 @@ class DistributedDataset(ClientOnly):
         return self._distribute(iter(self._source))
 
     def _distribute(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if self._is_global:
-            for batch in batches:
-                yield split_batch(batch, self._replicas, self._device)
+        is_stacked = getattr(self._source, "collate_fn", None) is default_collate
+        splitter = Splitter(self._replicas, is_stacked)
+        if self._replicas == 1:
+            yield from (to_device(batch, self._device) for batch in batches)
+        elif self._is_global:
+            yield from map(splitter.split, batches)
         else:
             while pieces := list(islice(batches, self._replicas)):
-                yield join_batches(pieces, self._replicas, self._device)
+                yield splitter.join(pieces)
         self._is_used_up = batches is self._source

@@ -1,5 +1,6 @@
 """The settings around a call to `run`, such as `no_grad` and autocast, which helpers have to repeat."""
 
+import os
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -27,6 +28,16 @@ def _set_warn_only(enabled: bool) -> None:
     torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=enabled)
 
 
+def _read_environment() -> dict[bytes, bytes]:
+    return dict(os.environb._data)  # type: ignore[attr-defined]  # Going through the mapping takes 50 times as long.
+
+
+def _write_environment(variables: dict[bytes, bytes]) -> None:
+    for name in os.environb.keys() - variables.keys():
+        del os.environb[name]
+    os.environb.update(variables)
+
+
 _GENERAL = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),  # Sums round differently on other numbers of threads.
@@ -35,6 +46,9 @@ _GENERAL = [
     (torch_internals.is_deterministic, _set_deterministic),
     (torch_internals.only_warns_of_nondeterminism, _set_warn_only),
     torch_internals.CPU_MATMUL_PRECISION,
+    *torch_internals.KERNEL_CHOICES,
+    (os.getcwd, os.chdir),
+    (_read_environment, _write_environment),
     # A hook that a step registers must not take the key of one that the client registered.
     _attribute(RemovableHandle, "next_id"),
 ]

@@ -1,6 +1,7 @@
-"""Shows a helper's prints and warnings in its client, which may be a notebook."""
+"""Shows a helper's prints, logs and warnings in its client, which may be a notebook."""
 
 import io
+import logging
 import pickle
 import sys
 import warnings
@@ -10,6 +11,17 @@ from typing import Any
 
 Send = Callable[[bytes], None]
 
+_LOG_FIELDS = (
+    "name",
+    "levelno",
+    "levelname",
+    "pathname",
+    "filename",
+    "module",
+    "lineno",
+    "funcName",
+    "process",
+)
 _warned: dict[Any, Any] = {}
 
 
@@ -37,7 +49,7 @@ class _ForwardedStream(io.TextIOBase):
 
 
 def forward_output(send: Send) -> None:
-    """On a helper: passes all that Python prints or warns to `send`."""
+    """On a helper: passes all that Python prints, logs or warns to `send`."""
 
     def forward_warning(
         message: Warning | str, category: type[Warning], file: str, line: int, *_: object
@@ -46,6 +58,12 @@ def forward_output(send: Send) -> None:
         importable = next(cls for cls in category.__mro__ if _is_importable(cls))
         send(pickle.dumps(("warning", (str(message), importable, file, line))))
 
+    class ForwardedLog(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            fields = {name: getattr(record, name) for name in _LOG_FIELDS}
+            send(pickle.dumps(("log", {**fields, "msg": self.format(record)})))
+
+    logging.basicConfig(level=logging.INFO, handlers=[ForwardedLog()], format="%(message)s", force=True)
     sys.stdout = _ForwardedStream("stdout", send, sys.stdout)
     sys.stderr = _ForwardedStream("stderr", send, sys.stderr)
     warnings.showwarning = forward_warning  # type: ignore[assignment]
@@ -60,10 +78,13 @@ class Backlog:
         self._warnings: list[tuple[str, type[Warning], str, int]] = []
 
     def add(self, record: bytes) -> None:
-        """Takes one record."""
+        """Takes one record. A log record is handled at once."""
         name, content = pickle.loads(record)
         if name == "warning":
             self._warnings.append(content)
+        elif name == "log":
+            if (logger := logging.getLogger(content["name"])).isEnabledFor(content["levelno"]):
+                logger.handle(logging.makeLogRecord(content))
         else:
             self._text.append((name, content))
 

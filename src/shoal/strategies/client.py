@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -82,7 +83,7 @@ class Client:
         if self._loss is not None:
             raise UnavailableError(str(self._loss))
         named = [
-            (getattr(fn, "__name__", "fn"), fn),
+            ("self" if type(fn) is MethodType else getattr(fn, "__name__", "fn"), fn),
             *((f"args[{i}]", arg) for i, arg in enumerate(args)),
             *kwargs.items(),
         ]
@@ -183,7 +184,7 @@ class Client:
         mine = part(0, partial(to_device, device=self._device))
         self._call = Call(
             next(self._serials),
-            [node.handle for node in roots],
+            [node.handle for node in reach.roots if node.is_sent],
             counts,
             self._seeds.next(),
             self._surroundings.describe(),
@@ -217,7 +218,7 @@ class Client:
     def _send_update(self, reach: Reach) -> bool:
         if (update := self._sender.take_update(reach)) is None:
             return False
-        imports = (os.getcwd(), list(map(str, sys.path)), sys.argv) if update.has_new_objects else None
+        imports = (list(map(os.path.abspath, sys.path)), sys.argv) if update.has_new_objects else None
         self._crew.broadcast(Order.RELEASE, marshal.dumps((update.freed, update.kept, imports)))
         if update.changes is not None:
             self._crew.broadcast(Order.UPDATE, *update.changes)

@@ -111,8 +111,7 @@ class Helper:
             freed, kept, imports = marshal.loads(order.body)
             has_dropped_much = self._receiver.release(freed, kept)
             if imports is not None:
-                directory, sys.path[:], sys.argv[:] = imports
-                os.chdir(directory)
+                sys.path[:], sys.argv[:] = imports
         elif self._loading_error is None:
             self._receiver.apply(order)
         if has_dropped_much:

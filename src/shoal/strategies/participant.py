@@ -39,12 +39,14 @@ class Participant:
         self._inventory: Inventory | None = None
         self._session: Session | None = None
         self._serial = 0
+        graph.on_full_collection.append(self._forget_inventory)
 
     def inventory(self, reach: Reach) -> Inventory:
         """What `reach` holds."""
-        if self._inventory is None or self._inventory.signature != reach.signature():
-            self._inventory = Inventory(reach)
-        return self._inventory
+        inventory = self._inventory
+        if inventory is None or inventory.signature != reach.signature():
+            inventory = self._inventory = Inventory(reach)
+        return inventory
 
     def begin(self, strategy: Any, call: Call, merge: Merge) -> None:
         """Switches the process over to the replica."""
@@ -99,6 +101,9 @@ class Participant:
         self._heap.end_step()
         self._streams.stop()
         self._interception.stop()
+
+    def _forget_inventory(self) -> None:
+        self._inventory = None
 
     def _open_session(self) -> Session:
         if self._session is None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from shoal.runtime.mirror.kinds import is_metric
 from shoal.runtime.mirror.nodes import Scope
+from shoal.runtime.mirror.origins import is_metric
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode
 from shoal.values.variables import SyncOnReadVariable, Variable
@@ -25,11 +25,14 @@ class Inventory:
         self.modules = [node for node in owners if isinstance(node.get(), torch.nn.Module)]
         self.optimizers = [node for node in owners if isinstance(node.get(), torch.optim.Optimizer)]
         self.metrics = [node for node in self.modules if is_metric(node.get())]
-        self.exposes_optimizer_state = any(
-            type(node) is OrdinaryTensorNode and node.scope is Scope.MANAGED and node.storage.is_shared
+        self.loose_state = [
+            node
             for node in reach.visited
-        )
-        """Whether the step refers to shared optimizer state other than through its optimizer."""
+            if type(node) is OrdinaryTensorNode
+            and node.scope is Scope.MANAGED
+            and node.storage.watch.keeps_its_size
+        ]
+        """Optimizer state that the step refers to other than through its optimizer."""
 
 
 def objects(nodes: list[Any]) -> list[Any]:

@@ -20,17 +20,23 @@ class Metrics:
     def __init__(self, metrics: list[Any], replica: ReplicaContext) -> None:
         self._replica = replica
         self._is_updating = False
-        # A wrapper has no state of its own, and updates the metrics inside it.
-        self._originals = [(metric, metric.update) for metric in metrics if metric._reductions]
-        for metric, update in self._originals:
-            metric.__dict__["update"] = partial(
-                torch_internals.eagerly(Metrics._update), self, metric, update
-            )
+        wrapper = sys.modules[
+            "torchmetrics.wrappers.abstract"
+        ].WrapperMetric  # It updates the metrics inside it.
+        self._originals = []
+        for metric in metrics:
+            if metric._reductions and not isinstance(metric, wrapper):
+                # The variable inside `metric.update` is replaced, as the step may hold that function by itself.
+                cell = metric.update.__closure__[metric.update.__code__.co_freevars.index("update")]
+                self._originals.append((cell, cell.cell_contents))
+                cell.cell_contents = partial(
+                    torch_internals.eagerly(Metrics._update), self, metric, cell.cell_contents
+                )
 
     def restore(self) -> None:
         """Gives the metrics their own `update` back."""
-        for metric, update in self._originals:
-            metric.__dict__["update"] = update
+        for cell, update in self._originals:
+            cell.cell_contents = update
 
     def _update(self, metric: Any, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if self._is_updating:
@@ -39,13 +45,14 @@ class Metrics:
         package = sys.modules["torchmetrics"]
         if isinstance(metric, package.MeanMetric) and len(args) + len(kwargs) == 1 and "weight" not in kwargs:
             (value,) = (*args, *kwargs.values())
-            if (
-                torch.as_tensor(value).ndim == 0
-            ):  # It is the mean over this replica's examples, such as a loss.
+            if torch.as_tensor(value).ndim == 0:  # A mean over this replica's examples, such as a loss.
                 kwargs["weight"] = self._replica.share
         self._is_updating = True
         try:
-            if all(reduction is package.utilities.dim_zero_sum for reduction in metric._reductions.values()):
+            is_summed = all(
+                reduction is package.utilities.dim_zero_sum for reduction in metric._reductions.values()
+            )
+            if is_summed and not metric.full_state_update:
                 self._add_up(metric, partial(update, *args, **kwargs))
             else:
                 self._replay(update, args, kwargs)

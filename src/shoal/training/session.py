@@ -15,7 +15,7 @@ from shoal.training import buffers
 from shoal.training.gradients import Gradients
 from shoal.training.inventory import Inventory, objects
 from shoal.training.metrics import Metrics
-from shoal.training.shared_state import SharedState
+from shoal.training.shared_state import SharedState, unshare
 from shoal.training.updates import Updates
 from shoal.training.weight_store import WeightStore
 from shoal.values import scope
@@ -51,12 +51,11 @@ class Session:
     def open(self, inventory: Inventory) -> None:
         """Readies what the step reaches. Every replica calls this."""
         global _open
-        self.inventory, _open = inventory, self
+        self.inventory, _open, SharedState.graph = inventory, self, self._graph
         if self._store.is_central:
             self._store_every_weight()
-        if inventory.exposes_optimizer_state:
-            for state in self._shared_states().values():
-                state.make_private()
+        if inventory.loose_state:
+            unshare(objects(inventory.loose_state), self._graph)
         if inventory.metrics:
             self._metrics = Metrics(objects(inventory.metrics), self.replica)
 
@@ -71,7 +70,7 @@ class Session:
             if any(notes := group.meet(f"{call} with a model", marshal.dumps(mine, 2) if any(mine) else b"")):
                 all_written, all_read = zip(*map(marshal.loads, filter(None, notes)), strict=True)
                 for position in states.keys() & set().union(*all_read):
-                    states[position].make_private()
+                    states[position].make_private(self._graph)
                 with torch.no_grad():
                     buffers.synchronise(modules, all_written, self.replica)
             if self._store.is_central:
@@ -83,7 +82,7 @@ class Session:
         """Undoes `open`. It waits for nobody, and may be called again."""
         global _open
         if _open is self:
-            _open = None
+            _open = SharedState.graph = None
             if "updates" in self.__dict__:
                 self.updates.abandon()
             if self._metrics is not None:

@@ -5,33 +5,34 @@ on every replica at once, so reading it there first gives the replica a private 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, final
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, final
 
 import torch
 
 from shoal.runtime.mirror.graph import Graph
-from shoal.runtime.mirror.kinds import TrackedDict
+from shoal.runtime.mirror.nodes import TrackedDict
 from shoal.values import scope
 
 
 @final
 class SharedState(TrackedDict):
-    """Takes the place of an optimizer's `state`."""
+    """Takes the place of a stock optimizer's `state`, and notices when a step uses it."""
 
-    __slots__ = ("_is_shared", "was_read")
+    __slots__ = ("was_read",)
+    graph: ClassVar[Graph | None] = None
+    """That of the running step."""
 
-    def __init__(self, state: dict[Any, Any], graph: Graph) -> None:
-        super().__init__(dict, dict.items(state))
+    def __init__(self, state: Any = ()) -> None:
+        super().__init__(dict, state)
         self.was_read = False
-        """A step has used the state since the last update, so the next one is not split."""
-        self._is_shared = graph.is_shared
+        """A step has used the state since the last update, so the next one is neither split nor trusted."""
 
-    def make_private(self) -> None:
+    def make_private(self, graph: Graph) -> None:
         """Gives this replica its own copy of every shared tensor."""
-        for entry in dict.values(self) if not self.was_read else ():
-            unshare(entry, self._is_shared)
         self.was_read = True
+        for entry in dict.values(self):
+            unshare(entry.values() if isinstance(entry, dict) else (), graph)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
@@ -44,8 +45,8 @@ class SharedState(TrackedDict):
 
 def _noticing(name: str) -> Callable[..., Any]:
     def method(self: SharedState, *args: Any) -> Any:
-        if scope.current_replica() is not None:
-            self.make_private()
+        if self.graph is not None and not self.was_read and scope.current_replica() is not None:
+            self.make_private(self.graph)
         return getattr(defaultdict, name)(self, *args)
 
     return method
@@ -55,13 +56,8 @@ for _name in ("__getitem__", "__iter__", "get", "items", "pop", "popitem", "setd
     setattr(SharedState, _name, _noticing(_name))
 
 
-def unshare(entry: Any, is_shared: Callable[[torch.Tensor], bool]) -> None:
-    """Moves the state of one parameter into private memory."""
-    for value in _tensors(entry):
-        if is_shared(value):
+def unshare(values: Iterable[Any], graph: Graph) -> None:
+    """Moves those of the values that are shared tensors into private memory."""
+    for value in values:
+        if type(value) is torch.Tensor and value.ndim and not value.is_sparse and graph.is_shared(value):
             value.data = value.clone()
-
-
-def _tensors(entry: Any) -> Iterator[torch.Tensor]:
-    values = entry.values() if isinstance(entry, dict) else ()
-    return (value for value in values if type(value) is torch.Tensor and value.ndim and not value.is_sparse)

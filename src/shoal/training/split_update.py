@@ -16,7 +16,7 @@ from shoal.collectives.shared_tensors import shared_like
 from shoal.runtime import memory
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.nodes import Node
-from shoal.training.shared_state import SharedState, unshare
+from shoal.training.shared_state import unshare
 from shoal.training.weight_store import WeightStore, stored_copy
 
 ELEMENTWISE = frozenset(
@@ -79,7 +79,7 @@ class SplitUpdate:
             if job.is_regular and id(job.weight) in splittable and _is_whole_storage(job.weight):
                 split.append(job)
             else:
-                unshare(job.state, self._graph.is_shared)
+                unshare(job.state.values(), self._graph)
         names = [splittable[id(job.weight)].name for job in split]
         are_stored = self._store.settle([job.weight for job in split], names)
         for job, is_stored in zip(split, are_stored, strict=True):
@@ -148,7 +148,6 @@ class SplitUpdate:
             homes[job][key] = home
             self._graph.share(home)
         self._group.meet(_CALL)
-        self._optimizer.state = SharedState(self._optimizer.state, self._graph)
         for job, shared in homes.items():
             self._enter_state(job, shared)
 

@@ -1,12 +1,14 @@
 """What happens around `optimizer.step()` in a step."""
 
-from collections.abc import Callable
+import marshal
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from shoal import torch_internals
+from shoal.errors import MismatchError
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.tensor_nodes import TensorNode
@@ -59,29 +61,34 @@ class Updates:
             closure = lambda: loss  # noqa: E731
         elif callable(closure):
             closure = self._checked_closure(closure, inventory, weights)
-        is_stock = type(optimizer).__module__.startswith("torch.optim.") and self._replica.group.is_uniform
-        with torch_internals.no_torch_function():
-            nodes = [known[id(weight)] for weight in weights] if is_stock else []
-            trusted = [node for node in nodes if not node.is_written()]
+        with shield, torch_internals.no_torch_function():
+            was_read = self._agree(
+                inventory, optimizer, weights, has_gradients=takes_over or not callable(closure)
+            )
+            is_stock = (
+                type(optimizer).__module__.startswith("torch.optim.") and self._replica.group.is_uniform
+            )
+            if (is_stock or takes_over) and type(optimizer.state) is not SharedState:
+                optimizer.state = SharedState(optimizer.state)
+            nodes = [known[id(weight)] for weight in weights] if is_stock and not was_read else []
+            trusted, groups = [node for node in nodes if not node.is_written()], optimizer.param_groups
             if takes_over:
-                self._take_over(inventory, optimizer, weights, trusted)
-            else:
-                if not callable(closure):
-                    self._gradients.verify(inventory, weights)
-                self._running.append(_Running(optimizer, trusted, None))
+                self._take_over(optimizer, weights, {} if was_read else known)
+                optimizer.param_groups = []  # The stock step follows, and must find nothing left to do.
+            self._running.append(_Running(optimizer, trusted, groups if takes_over else None))
         if not callable(closure):
             return None
-        return (
-            ((args[0], closure, *args[2:]), kwargs)
-            if len(args) > 1
-            else (args, {**kwargs, "closure": closure})
-        )
+        if len(args) > 1:
+            return (args[0], closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure}
 
     def after_step(self) -> None:
         """Ends what the matching `before_step` began."""
         running = self._running.pop()
         if running.hidden_groups is not None:
             running.optimizer.param_groups = running.hidden_groups
+        if type(running.optimizer.state) is SharedState:
+            running.optimizer.state.was_read = False
         with torch_internals.no_torch_function():
             for node in running.trusted:
                 node.accept_writes()
@@ -93,28 +100,31 @@ class Updates:
             if running.hidden_groups is not None:
                 running.optimizer.param_groups = running.hidden_groups
 
-    def _take_over(
-        self,
-        inventory: Inventory,
-        optimizer: Optimizer,
-        weights: list[torch.Tensor],
-        trusted: list[TensorNode],
-    ) -> None:
-        group, state = self._replica.group, optimizer.state
-        with shield, torch.no_grad(), embeddings.only_reading(weights):
-            was_read = type(state) is SharedState and state.was_read
-            was_read = any(self._gradients.verify(inventory, weights, b"r" * was_read))
-            if type(state) is SharedState:
-                if was_read:
-                    state.make_private()
-                state.was_read = False
-            may_split = group.shares_memory and group.is_on_cpus and not was_read
-            SplitUpdate(optimizer, group, self._graph, self._store).run(
-                inventory.weight_by_id if may_split else {}
+    def _agree(
+        self, inventory: Inventory, optimizer: Optimizer, weights: list[torch.Tensor], *, has_gradients: bool
+    ) -> bool:
+        """Checks that every replica is about to make the same update. Returns whether any has used the state."""
+        state = optimizer.state
+        was_read = bool(inventory.loose_state) or (type(state) is SharedState and state.was_read)
+        note = bytes([was_read]) + _describe_options(optimizer)
+        notes = self._gradients.verify(inventory, weights if has_gradients else [], note)
+        if len({note[1:] for note in notes}) > 1:
+            raise MismatchError(
+                "optimizer.step() found a different learning rate, or another option, on each replica. Base it on a "
+                "value from get_replica_context().all_reduce, or set it outside strategy.run."
             )
-            # The stock step follows, and must find nothing left to do.
-            self._running.append(_Running(optimizer, trusted, optimizer.param_groups))
-            optimizer.param_groups = []
+        was_read = any(note[0] for note in notes)
+        if was_read and type(state) is SharedState:
+            state.make_private(self._graph)
+        return was_read
+
+    def _take_over(
+        self, optimizer: Optimizer, weights: list[torch.Tensor], splittable: Mapping[int, TensorNode]
+    ) -> None:
+        group = self._replica.group
+        with torch.no_grad(), embeddings.only_reading(weights):
+            update = SplitUpdate(optimizer, group, self._graph, self._store)
+            update.run(splittable if group.shares_memory and group.is_on_cpus else {})
 
     def _checked_closure(
         self, closure: Callable[[], Any], inventory: Inventory, weights: list[torch.Tensor]
@@ -135,3 +145,12 @@ class Updates:
             if isinstance(loss, float)
             else loss
         )
+
+
+def _describe_options(optimizer: Optimizer) -> bytes:
+    """The numbers in the optimizer's groups."""
+    options = [
+        value for group in optimizer.param_groups for value in (*group.values(), *group.get("betas", ()))
+    ]
+    numbers = [float(value) for value in options if isinstance(value, float)]
+    return marshal.dumps(numbers + [value.tolist() for value in options if type(value) is torch.Tensor], 2)

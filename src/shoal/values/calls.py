@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shoal import nest
-from shoal.runtime.mirror.kinds import SIMPLE
+from shoal.runtime.mirror.pickling import SIMPLE
 from shoal.values.combining import is_list_of_examples
 from shoal.values.enums import ReduceOp
 from shoal.values.per_replica import Counts, DistributedValue, PerReplica

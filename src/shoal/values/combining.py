@@ -111,13 +111,17 @@ def as_tensor(value: Any) -> torch.Tensor:
         return torch.from_numpy(np.array(value))
     raise TypeError(
         f"A {type(value).__name__} cannot be combined over replicas: only tensors, arrays and numbers can. "
-        "Use strategy.local_results to see each replica's value."
+        "Pass only the parts that you need, such as output.loss, or use strategy.local_results."
     )
 
 
 def is_list_of_examples(value: Any) -> bool:
     """Whether `value` is a plain list or tuple of strings or numbers, such as a batch of texts."""
-    return type(value) in (list, tuple) and all(isinstance(item, str | bytes | Number) for item in value)
+    return (
+        type(value) in (list, tuple)
+        and all(isinstance(item, str | bytes | Number | None) for item in value)
+        and any(item is not None for item in value or [0])
+    )
 
 
 def check_gather(parts: Sequence[torch.Tensor], axis: int) -> None:

@@ -1,6 +1,7 @@
 """The models and batches that are timed."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,7 @@ def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
 
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers with ReLUs between them."""
-    layers = [
-        layer for sizes in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*sizes), nn.ReLU())
-    ]
+    layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn, final
 
+from shoal import nest
 from shoal.runtime.mirror import origins
 
 
@@ -42,6 +43,13 @@ class Placeholder:
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(self.reason)
 
+    @classmethod
+    def __torch_function__(cls, func: object, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise TypeError(next(leaf for leaf in nest.leaves((args, kwargs)) if type(leaf) is cls).reason)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __neg__ = (
+        _refuse
+    )
     __call__ = __iter__ = __next__ = __getitem__ = __len__ = __bool__ = __enter__ = __exit__ = _refuse
 
 
@@ -49,6 +57,11 @@ class Binding(ABC):
     """One variable. There is one object for each, however many functions read it."""
 
     name: str
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether a helper's own import gives it a value."""
+        return False
 
     @abstractmethod
     def get(self) -> Any:
@@ -77,7 +90,6 @@ class Global(Binding):
 
     @property
     def is_imported(self) -> bool:
-        """Whether a helper's own import gives it a value."""
         module = origins.module_of(self.namespace)
         return self.namespace is sys.modules or (
             module is not None and origins.is_importable(module.__name__)
@@ -167,6 +179,8 @@ def globals_of(fn: FunctionType) -> list[Global]:
     names = names_in(fn.__code__)
     package = fn.__globals__.get("__package__")
     relative = [f"{package}.{name}".rstrip(".") for name in names.imports if package]
+    if not {"globals", "eval"}.isdisjoint(names.variables):  # It looks globals up by name, as if in a module.
+        relative.append(fn.__globals__.get("__name__", ""))
     return [
         *(Global.of(fn.__globals__, name) for name in names.variables),
         *(

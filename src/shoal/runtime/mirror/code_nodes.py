@@ -14,6 +14,7 @@ from shoal.runtime.mirror.nodes import CLASS, CONTENT, InstanceNode, KeyedNode, 
 
 VARIABLES, BASES = "<variables>", "<bases>"
 _DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
+_CONSTANTS = (bool, int, float, str, type(None), tuple, list, dict, set, frozenset)
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
 
 
@@ -181,7 +182,7 @@ class ClassNode(KeyedNode):
 class CodeModuleNode(Node):
     """One of the user's modules, used as an object: `config.RATE`.
 
-    Its slots are its constants, and those other globals whose names occur in any code that has been sent.
+    Its slots are its plain data, and those other globals whose names occur in any code that has been sent.
     """
 
     is_code = True
@@ -202,7 +203,7 @@ class CodeModuleNode(Node):
         if self._considered != (len(words), len(namespace)):
             self._considered = len(words), len(namespace)
             for name, value in list(namespace.items()):
-                is_wanted = name in words or isinstance(value, bool | int | float | str | None)
+                is_wanted = name in words or (type(value) in _CONSTANTS and not name.startswith("_"))
                 if is_wanted and not name.startswith("__"):
                     self.add(Global.of(namespace, name))
         return bool(self._added)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from shoal.runtime.mirror import kinds, pickling
-from shoal.runtime.mirror.bindings import Global, Placeholder
+from shoal.runtime.mirror.bindings import Placeholder
 from shoal.runtime.mirror.code_nodes import BindingNode, ClassNode, CodeModuleNode, FunctionNode, words_of
 from shoal.runtime.mirror.graph import Graph, Observer, descendants
-from shoal.runtime.mirror.nodes import CONTENT, Node
-from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, StorageNode, TensorNode
+from shoal.runtime.mirror.nodes import CONTENT, Node, OwnerNode
+from shoal.runtime.mirror.refusals import cannot_send, has_diverged
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, StorageNode
 
 Dropped = dict[Any, tuple[Node, ...]]
 
@@ -28,6 +29,7 @@ class Edits(Observer):
         """The variables that keep something alive."""
         self.words: set[str] = set()
         self.code_modules: list[CodeModuleNode] = []
+        self.new_classes: set[type] = set()
         self.refusals: list[TypeError] = []
 
     def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
@@ -38,6 +40,8 @@ class Edits(Observer):
         if type(node) is BindingNode:
             if (node.links or node.opaque) and not node.is_import:
                 self.bindings[node.handle] = weakref.ref(node)
+        elif type(node) is OwnerNode and node.is_new:
+            self.new_classes.add(type(node.get()))
         elif type(node) is FunctionNode:
             self.words |= words_of(node)
 
@@ -52,7 +56,7 @@ class Edits(Observer):
             error = self._try_pickling(node.seen)
             if error is not None and (forgiving or _is_imported(node)):
                 node.substitute = Placeholder(
-                    _cannot_send(node.name, node.seen, error), type(node.seen).__name__
+                    cannot_send(node.name, node.seen, error), type(node.seen).__name__
                 )
         elif type(node) is ClassNode and node.needs_filling:
             node.left_out.update(key for key in keys if self._try_pickling(node.read(key)))
@@ -67,7 +71,7 @@ class Edits(Observer):
             self.code_modules.append(node)
 
     def unpicklable(self, label: str, value: object, error: Exception) -> bool:
-        self.refusals.append(TypeError(_cannot_send(label, value, error)))
+        self.refusals.append(TypeError(cannot_send(label, value, error)))
         return True
 
     def forget_stale_bindings(self) -> None:
@@ -90,7 +94,7 @@ class Edits(Observer):
                 0 if is_checked_elsewhere or id(obj) in self._graph.local_ids or self._is_sent(obj) else None
             )
 
-        if type(value) in kinds.SIMPLE or name(value) is not None:
+        if type(value) in pickling.SIMPLE or name(value) is not None:
             return None
         try:
             pickling.digest(value, name)
@@ -104,48 +108,31 @@ class Edits(Observer):
 
 
 def check_edit(node: Node, slots: Dropped) -> None:
-    """Refuses an edit that would give other numbers than the same edit made by each replica for itself."""
-    if not node.is_sent:
-        if isinstance(node, TensorNode) and torch.nn.parameter.is_lazy(node.get()):
-            raise ValueError(
-                f"`{node.name}` belongs to a lazy module and has no values yet, so each replica would initialise it "
-                "differently. Call the model on one batch before the first strategy.run."
-            )
-        is_refused = type(node) is OrdinaryTensorNode and node.storage.has_diverged
-        label = node.name
-    elif type(node) is StorageNode:
-        is_refused, label = node.has_diverged and node.constant() is None, node.name
-    else:
-        overwritten = [
-            key for key, dropped in slots.items() if dropped and _overwrites_own_state(node, key, dropped)
-        ]
-        is_refused, label = bool(overwritten), node.label(overwritten[0]) if overwritten else ""
-    if is_refused:
-        raise RuntimeError(
-            f"Steps have left a different value in `{label}` on each replica, and the script sees only the first "
-            "replica's. Outside strategy.run it can be cleared, or filled with a constant. Make any other change, "
-            "such as detach(), inside strategy.run."
-        )
+    """Stops an edit from spreading the first replica's own state, which would give other numbers in silence.
+
+    A tensor that may be derived from such state is withheld rather than refused, as the step may only replace it.
+    """
+    if type(node) is StorageNode:
+        if node.is_sent and node.has_diverged and node.constant() is None:
+            raise RuntimeError(has_diverged(node.name))
+    elif not node.is_sent:
+        if type(node) is OrdinaryTensorNode and node.storage.has_diverged:
+            node.is_withheld = True
+    elif not node.is_code:
+        for key, dropped in slots.items():
+            if dropped and any(map(_is_own_state, descendants(dropped))):
+                for new in descendants(node.links.get(key, ())):
+                    if (
+                        type(new) is OrdinaryTensorNode
+                        and not new.storage.is_sent
+                        and new.storage.constant() is None
+                    ):
+                        new.is_withheld = True
 
 
-def _overwrites_own_state(node: Node, key: Any, dropped: tuple[Node, ...]) -> bool:
-    if node.is_code:
-        return False
-    if not any(type(old) is StorageNode and old.has_diverged for old in descendants(dropped)):
-        return False
-    fresh = (
-        new for new in descendants(node.links.get(key, ())) if type(new) is StorageNode and not new.is_sent
-    )
-    return any(storage.constant() is None for storage in fresh)
+def _is_own_state(node: Node) -> bool:
+    return bool(getattr(node, "has_diverged", False) or getattr(node, "is_withheld", False))
 
 
 def _is_imported(node: BindingNode) -> bool:
-    return type(node.get()) is Global and node.get().is_imported
-
-
-def _cannot_send(label: str, value: object, error: Exception) -> str:
-    return (
-        f"The step refers to `{label}`, a {type(value).__name__}, which cannot be sent to the other replicas "
-        f"({error}). Keep progress bars, log writers, files and locks outside the step: return what they need "
-        "from it, and use them after strategy.run."
-    )
+    return bool(node.get().is_imported)

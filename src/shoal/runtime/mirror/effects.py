@@ -57,7 +57,8 @@ class Effects(Observer):
 
     def compare(self, exchange: Exchange) -> None:
         """Raises `MismatchError` for a change that had to be alike and was not. Every replica calls this."""
-        mine = {node.handle: self._digest(node) for node in self.nodes if _is_compared(node)}
+        built = set(self.built)
+        mine = {node.handle: self._digest(node) for node in self.nodes if _is_compared(node, built)}
         notes = exchange(marshal.dumps(sorted(mine.items()), 2) if mine else b"")
         if notes.count(notes[0]) == len(notes):
             return
@@ -102,9 +103,9 @@ class Effects(Observer):
         return None if node is None else node.handle
 
 
-def _is_compared(node: Node) -> bool:
+def _is_compared(node: Node, built: set[Node]) -> bool:
     if type(node) is StorageNode:
-        return node.scope is not Scope.MANAGED and not node.is_shared
+        return (node.scope is not Scope.MANAGED or node in built) and not node.is_shared
     return node.scope is not Scope.OWN
 
 
@@ -114,7 +115,8 @@ def _explain(node: Node | None) -> str:
     if node.scope is Scope.MANAGED:
         return (
             f"The step changed `{node.name}` differently on each replica, and it has to be alike on all of them. "
-            "Base the change on a value from get_replica_context().all_reduce, or make it outside strategy.run."
+            "Create optimizers and metrics outside strategy.run, and base a change to one on a value from "
+            "get_replica_context().all_reduce."
         )
     return explain_drift(node.name) if node.scope is Scope.WEIGHT else _CAPTURED.format(node.name)
 

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from shoal import torch_internals
-from shoal.runtime.mirror import kinds, pickling
-from shoal.runtime.mirror.bindings import Binding, Cell, Missing
+from shoal.runtime.mirror import kinds, pickling, roles
+from shoal.runtime.mirror.bindings import Missing
 from shoal.runtime.mirror.code_nodes import ClassNode, CodeModuleNode, FunctionNode
 from shoal.runtime.mirror.nodes import ORDER, ContainerNode, DictNode, Node, OwnerNode, Scope
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.region import Region
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, StorageNode, TensorNode
-from shoal.runtime.mirror.writes import Watch
+from shoal.runtime.mirror.value_nodes import ACCESS
+from shoal.runtime.mirror.writes import Watch, protect_resizing
 
 _ANCHOR = "_shoal_anchor"
 
@@ -63,15 +64,13 @@ class Graph:
         self._residents: dict[int, Node] = {}
         self._anchored: list[tuple[int, weakref.ref[Node]]] = []
         self._obituaries: dict[int, weakref.ref[Any]] = {}
-        self.on_full_collection: Callable[[], None] = lambda: None
+        self.on_full_collection: list[Callable[[], None]] = []
+        """Each lets go of what it keeps only for speed."""
         self._revision = 0
         self._observer: Observer
-        token = self._token = object()
-        self.is_shared: Callable[[torch.Tensor], bool] = lambda t: (
-            Watch.of(t.untyped_storage()).shared_by is token
-        )
-        """Whether `share` was called for a tensor's storage. It does not keep the graph alive."""
+        self._token = object()
         _graphs.add(self)
+        protect_resizing()
 
     def find_id(self, target_id: int) -> Node | None:
         """The node of the object with this `id`."""
@@ -97,6 +96,10 @@ class Graph:
         if type(node := self.find_id(id(storage))) is StorageNode:
             node.is_shared = True
 
+    def is_shared(self, tensor: torch.Tensor) -> bool:
+        """Whether `share` was called for the tensor's storage."""
+        return Watch.of(tensor.untyped_storage()).shared_by is self._token
+
     def nodes_in(self, value: Any, name: str, observer: Observer) -> tuple[list[Node], bool]:
         """The nodes at the top of `value`, and whether it also holds something opaque."""
         if (node := self.find_id(id(value))) is not None:
@@ -121,6 +124,7 @@ class Graph:
         visited: dict[Node, None] = {}
         regions: list[Region] = []
         # What only a class's methods lead to may never be used by the step, so it is held to a lower standard.
+        roles.capture(roots)
         needed, optional = roots[::-1], list[Node]()
         while needed or optional:
             forgiving = not needed
@@ -137,7 +141,9 @@ class Graph:
                 if node.is_code:
                     observer.revisit(node, forgiving)
                 children = node.children()
-            (optional if forgiving or type(node) is ClassNode else needed).extend(children)
+                if children and node.scope is Scope.CAPTURED:
+                    roles.capture(children)
+            (optional if forgiving or type(node) in (ClassNode, CodeModuleNode) else needed).extend(children)
         return Reach(roots, visited, regions)
 
     def _renew_region(self, head: OwnerNode) -> Region:
@@ -183,7 +189,7 @@ class Graph:
             is_reshaped |= self._link(node, key, dropped)
         if isinstance(node, TensorNode):
             node.poll(node.get())
-            if node.scope is not Scope.WEIGHT and not node.is_built and _is_trainable(node.get()):
+            if node.scope is not Scope.WEIGHT and not node.is_built and roles.is_trainable(node.get()):
                 node.scope, is_reshaped = Scope.WEIGHT, True
         if is_reshaped and not node.is_new:
             self._revision += 1
@@ -196,11 +202,11 @@ class Graph:
         """Finds the nodes in one slot, and says whether they are other than before."""
         found: list[Node] = []
         opaque: list[tuple[object, int]] = []
-        if key is not ORDER and key is not GRADIENT and type(node) is not StorageNode:
+        if key is not ORDER and key is not GRADIENT and node.has_links:
             value = node.read(key)
-            if type(node) is DictNode and value is not Missing and type(key) not in kinds.SIMPLE:
+            if type(node) is DictNode and value is not Missing and type(key) not in pickling.SIMPLE:
                 value = key, value
-            if type(value) not in kinds.SIMPLE and (key is not LAYOUT or type(node) is OrdinaryTensorNode):
+            if type(value) not in pickling.SIMPLE and (key is not LAYOUT or type(node) is OrdinaryTensorNode):
                 self._collect(value, node, key, found, opaque)
         linked, before = tuple(found), node.links.get(key, ())
         was_opaque = node.opaque.pop(key, None) is not None
@@ -219,11 +225,13 @@ class Graph:
     ) -> None:
         if (node := self.find_id(id(value))) is not None:
             found.append(node)
+            if parent is not None and node.scope is Scope.WEIGHT:
+                roles.prefer_name(node, parent, key)
             return
         kind = "constant" if id(value) in self.local_ids else kinds.kind_of(value)
         if kind == "compound":
             for part in kinds.parts(value):
-                if type(part) not in kinds.SIMPLE:
+                if type(part) not in pickling.SIMPLE:
                     self._collect(part, parent, key, found, opaque)
         elif kind == "opaque":
             try:
@@ -237,9 +245,8 @@ class Graph:
                 self._collect(part, parent, key, found, opaque)
         elif kind != "constant":
             handle = self._observer.handle_for(parent, key, len(found))
-            name = _name_of(value) or (key if parent is None else parent.label(key))
-            scope = self._observer.scope or _scope_of(value, parent, key, is_built=handle < 0)
-            node = self.add(value, handle, name, scope)
+            scope = self._observer.scope or roles.scope_of(value, parent, key, is_built=handle < 0)
+            node = self.add(value, handle, roles.name_of(value, parent, key), scope)
             if type(node) is StorageNode and parent is not None:
                 node.dtype = parent.get().dtype
             found.append(node)
@@ -251,8 +258,14 @@ class Graph:
         def name(obj: Any) -> object:
             if id(obj) in self.local_ids:
                 return -1
+            if (summary := kinds.summary_of(obj)) is not None:
+                return summary
             if isinstance(obj, torch.Tensor):
+                if torch.nn.parameter.is_lazy(obj):
+                    raise ValueError("It has no values yet.")
                 is_lasting = obj.requires_grad or isinstance(obj, torch.nn.Parameter) or self.find_id(id(obj))
+            elif type(obj) in ACCESS:
+                is_lasting = self.find_id(id(obj))
             else:
                 is_lasting = kinds.kind_of(obj) in (OwnerNode, FunctionNode, ClassNode, CodeModuleNode)
             return inside.setdefault(id(obj), (len(inside), obj))[0] if is_lasting else None
@@ -283,9 +296,12 @@ class Graph:
         A snapshot can lead back to its own object, through a hook for instance. While this graph holds the
         node, the collector would take such an object for alive.
         """
-        self.on_full_collection()
+        for let_go in self.on_full_collection:
+            let_go()
         for handle, node in list(self._residents.items()):
-            if node.get() is not None and len(node.links) > isinstance(node, TensorNode):
+            if node.get() is not None and len(node.links) > isinstance(
+                node, TensorNode
+            ):  # More than a storage.
                 node.get().__dict__.setdefault(_ANCHOR, []).append(self._residents.pop(handle))
                 self._anchored.append((handle, weakref.ref(node)))
 
@@ -301,33 +317,6 @@ class Graph:
 def _drop(table: dict[int, weakref.ref[Node]], key: int, reference: weakref.ref[Node]) -> None:
     if table.get(key) is reference:
         del table[key]
-
-
-def _name_of(value: Any) -> str | None:
-    if isinstance(value, Binding):
-        return value.name
-    return value.__name__ if isinstance(value, type) or kinds.kind_of(value) is CodeModuleNode else None
-
-
-def _is_trainable(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
-
-
-def _scope_of(value: Any, parent: Node | None, key: Any, *, is_built: bool) -> Scope:
-    if isinstance(value, torch.nn.Parameter) or (not is_built and _is_trainable(value)):
-        return Scope.WEIGHT
-    if isinstance(value, torch.optim.Optimizer) or kinds.is_metric(value):
-        return Scope.MANAGED
-    if isinstance(value, torch.nn.Module):
-        return Scope.OWN
-    if type(parent) is FunctionNode and type(value) is Cell:
-        is_private = parent.is_installed or (parent.is_built and parent.scope is Scope.OWN)
-        return Scope.OWN if is_private else Scope.CAPTURED
-    if parent is None or isinstance(value, Binding | type):
-        return Scope.CAPTURED
-    if type(parent) is OwnerNode and key in (torch_internals.PARAMETERS, torch_internals.BUFFERS):
-        return Scope.MANAGED
-    return parent.scope
 
 
 _graphs: weakref.WeakSet[Graph] = weakref.WeakSet()

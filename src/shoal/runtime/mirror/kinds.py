@@ -5,7 +5,6 @@ import functools
 import logging
 import pathlib
 import re
-import sys
 import types
 import weakref
 from enum import Enum
@@ -16,14 +15,12 @@ import torch
 
 from shoal import torch_internals
 from shoal.runtime.memory import is_ordinary
-from shoal.runtime.mirror import code_nodes, nodes, origins, tensor_nodes
+from shoal.runtime.mirror import code_nodes, nodes, origins, tensor_nodes, value_nodes
 from shoal.runtime.mirror.bindings import Binding, ClientOnly, Missing, Placeholder
+from shoal.runtime.mirror.pickling import CACHED_FUNCTION, SIMPLE
 
 Kind = type[nodes.Node] | Literal["constant", "compound", "opaque"]
 """A class of node; a value that never changes; one that never changes but has `parts`; or none of these."""
-
-SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes})
-CACHED_FUNCTION = type(functools.cache(len))
 
 _CONSTANT = (
     *(
@@ -44,19 +41,14 @@ _PARTS: dict[Any, Any] = {
     (tuple, frozenset): lambda value: value if type(value) in (tuple, frozenset) else (type(value), *value),
     types.MethodType: lambda method: (method.__func__, method.__self__),
     types.BuiltinMethodType: lambda method: (method.__self__,),
-    functools.partial: lambda call: (call.func, *call.args, *call.keywords.values()),
+    functools.partial: lambda call: (call.func, *call.args, call.keywords),
     (staticmethod, classmethod): lambda method: (method.__func__,),
     property: lambda accessor: (accessor.fget, accessor.fset, accessor.fdel),
     functools.cached_property: lambda accessor: (accessor.func,),
-    CACHED_FUNCTION: lambda fn: () if origins.is_installed_definition(fn) else (fn.__wrapped__,),
     weakref.ref: lambda reference: (reference(),),
-    Enum: lambda member: (type(member),),
+    Enum: lambda member: (type(member), member.value),
     types.FunctionType: lambda fn: (torch_internals.uncompiled(fn),),
 }
-
-
-class TrackedDict(collections.defaultdict[Any, Any]):
-    """A base for Shoal's own dicts, which are watched item by item like the built-in ones."""
 
 
 _BY_EXACT_CLASS: dict[type, Kind] = {
@@ -76,6 +68,8 @@ def kind_of(value: Any) -> Kind:
     if (kind := _BY_EXACT_CLASS.get(cls)) is not None:
         return kind
     if issubclass(cls, torch.Tensor):
+        if torch.nn.parameter.is_lazy(value):
+            return "opaque"
         return tensor_nodes.OrdinaryTensorNode if is_ordinary(value) else tensor_nodes.UnusualTensorNode
     if issubclass(cls, type):
         return (
@@ -85,13 +79,17 @@ def kind_of(value: Any) -> Kind:
         if origins.is_installed_definition(value):
             return "constant"
         return "compound" if torch_internals.uncompiled(value) else code_nodes.FunctionNode
+    if cls in value_nodes.ACCESS:
+        return "opaque" if cls is np.ndarray and value.dtype.hasobject else value_nodes.ValueNode
+    if cls is CACHED_FUNCTION:
+        return "constant" if origins.is_installed_definition(value) else value_nodes.CacheNode
     if issubclass(cls, types.ModuleType):
         return "constant" if origins.is_installed(value.__name__) else code_nodes.CodeModuleNode
     if issubclass(cls, torch.nn.Module | torch.optim.Optimizer):
         return nodes.OwnerNode
     if issubclass(cls, Binding):
         return code_nodes.BindingNode
-    if issubclass(cls, TrackedDict):
+    if issubclass(cls, nodes.TrackedDict):
         return nodes.DictNode
     if issubclass(cls, _CONSTANT):
         return "constant"
@@ -109,10 +107,12 @@ def parts(compound: Any) -> Any:
     return next(split for cls, split in _PARTS.items() if isinstance(compound, cls))(compound)
 
 
-def is_metric(value: object) -> bool:
-    """Whether `value` is a torchmetrics metric. The package is optional, and is not imported for this."""
-    package = sys.modules.get("torchmetrics.metric")
-    return package is not None and isinstance(value, package.Metric)
+def summary_of(value: Any) -> str | None:
+    """For an object that is too slow to pickle twice a call: all of it that scripts change."""
+    if type(value).__name__ == "Tokenizer" and type(value).__module__ == "tokenizers":
+        stages = value.normalizer, value.pre_tokenizer, value.post_processor, value.decoder
+        return repr((len(value.get_added_tokens_decoder()), value.padding, value.truncation, *stages))
+    return None
 
 
 class _Bare:

@@ -5,6 +5,7 @@ A node sees its object as *slots*: keys with values. Slots that are not items or
 
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from operator import is_not
@@ -14,7 +15,7 @@ import torch
 
 from shoal import torch_internals
 from shoal.runtime.mirror.bindings import Missing
-from shoal.runtime.mirror.origins import is_installed
+from shoal.runtime.mirror.origins import is_installed, is_metric
 
 CLASS, CONTENT, ORDER, ONLY = "<class>", "<content>", "<order of keys>", "<only these keys>"
 
@@ -32,12 +33,17 @@ class Scope(IntEnum):
     """Buffers, and the state of optimizers and metrics. Other code keeps the values of these tensors alike."""
 
 
+class TrackedDict(defaultdict[Any, Any]):
+    """A base for Shoal's own dicts, which are watched like the built-in ones, and keep their class on a helper."""
+
+
 class Node(ABC):
     """The snapshot of one object, and the nodes of the objects that it refers to."""
 
     resident: ClassVar[bool] = False
     """The node lives as long as its object, and does not keep it alive. Other nodes live while one links to them."""
     is_code: ClassVar[bool] = False
+    has_links: ClassVar[bool] = True
 
     def __init__(self, target: Any, handle: int, name: str, scope: Scope, freed: list[int]) -> None:
         self.get: Callable[[], Any] = weakref.ref(target) if self.resident else lambda: target
@@ -218,7 +224,10 @@ class InstanceNode(KeyedNode):
     seen_class: type | None = None
 
     def keys(self) -> Iterable[Any]:
-        return [CLASS, *self._travelling(self.live)]
+        return [
+            CLASS,
+            *sorted(self._travelling(self.live), key=str),
+        ]  # A class may rebuild them in any order.
 
     def is_stale(self) -> bool:
         target = self.get()
@@ -282,7 +291,10 @@ class OwnerNode(InstanceNode):
         # What the class leaves out of its pickles, or converts for them, it rebuilds by itself.
         state = target.__getstate__()
         kept = state if isinstance(state, dict) else self.live
-        return [key for key in keys if kept.get(key, Missing) is self.live.get(key, Missing)]
+        wrappers = ("update", "compute") if is_metric(target) else ()  # A step may hold these by themselves.
+        return [
+            key for key in keys if key in wrappers or kept.get(key, Missing) is self.live.get(key, Missing)
+        ]
 
 
 def has_own_pickling(owner: object) -> bool:

@@ -98,3 +98,9 @@ def _is_found_by_name(definition: Any) -> bool:
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is definition
+
+
+def is_metric(value: object) -> bool:
+    """Whether `value` is a torchmetrics metric. The package is optional, and is not imported for this."""
+    package = sys.modules.get("torchmetrics.metric")
+    return package is not None and isinstance(value, package.Metric)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import pickle
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable
@@ -20,17 +21,18 @@ from shoal.runtime import memory
 from shoal.runtime.channel import Message
 from shoal.runtime.mirror import bindings, origins
 from shoal.runtime.mirror.bindings import Binding, Cell, ClientOnly, Global, Placeholder
-from shoal.runtime.mirror.kinds import CACHED_FUNCTION, SIMPLE
-from shoal.runtime.mirror.nodes import has_own_pickling
+from shoal.runtime.mirror.nodes import TrackedDict, has_own_pickling
 from shoal.runtime.mirror.tensor_nodes import LAYOUT, TensorNode, read_tensor_slot, tensor_slots
 
 Namer = Callable[[Any], object]
 """Gives the name of an object that the reader has already, or None for one that has to be pickled."""
 
+SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+CACHED_FUNCTION = type(functools.cache(len))
+
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SMALL_PICKLE = 4096
-_MEMORY_STREAMS = (io.BytesIO, io.StringIO)
 
 
 class Encoded(NamedTuple):
@@ -63,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Global.of, (_Namespace(obj.namespace), obj.name), self.value_of(obj), None, None, _assign
         if cls is Cell:
             return Cell.of, (obj.cell, obj.name), self.value_of(obj), None, None, _assign
+        if issubclass(cls, Binding):
+            return *obj.__reduce__(), self.value_of(obj), None, None, _assign
         if cls is CellType:  # It is made empty, and filled through its `Cell`.
             binding = Cell.existing(obj)
             is_known = binding is not None and self.persistent_id(binding) is not None
@@ -216,7 +220,11 @@ _anonymous_namespaces: dict[int, dict[str, Any]] = {}
 
 def _reduce_function(fn: FunctionType) -> Any:
     if origins.is_installed_definition(fn):
-        return NotImplemented
+        # A scheduler holds its optimizer's `step`, which the class only wraps for hooks when it is first used.
+        is_step = torch_internals.runs_step_hooks(fn)
+        return (
+            (_hooked_step, (fn.__module__, fn.__qualname__.rpartition(".")[0])) if is_step else NotImplemented
+        )
     if torch_internals.uncompiled(fn):
         return torch_internals.compile_again, torch_internals.compilation_of(fn)
     attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
@@ -229,6 +237,12 @@ def _reduce_function(fn: FunctionType) -> Any:
 
 def _new_function(code: Any, namespace: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
     return FunctionType(code, namespace, closure=closure)
+
+
+def _hooked_step(module: str, class_name: str) -> Any:
+    cls = pkgutil.resolve_name(f"{module}:{class_name}")
+    torch_internals.enable_step_hooks(object.__new__(cls))
+    return cls.step
 
 
 def _new_cell() -> CellType:
@@ -327,6 +341,8 @@ def _reduce_other(obj: Any) -> Any:
         return _reduce_namespace(obj.variables)
     if cls is _Module or issubclass(cls, ModuleType):
         return _reduce_module(obj.module if cls is _Module else obj)
+    if issubclass(cls, TrackedDict):
+        return cls, (), None, None, iter(obj.items())
     if cls is weakref.ref:
         return _weak_reference, (obj(),)
     if cls is functools.cached_property:
@@ -335,7 +351,7 @@ def _reduce_other(obj: Any) -> Any:
         return _cached_function, (obj.__wrapped__, obj.cache_parameters())
     if issubclass(cls, ClientOnly):
         return Placeholder, (obj._not_in_a_step, cls.__name__)
-    if issubclass(cls, io.IOBase) and cls not in _MEMORY_STREAMS:
+    if issubclass(cls, io.IOBase) and cls is not io.BytesIO:
         raise TypeError(f"cannot pickle the open stream {cls.__name__!r}")
     return NotImplemented
 

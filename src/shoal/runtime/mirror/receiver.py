@@ -8,7 +8,7 @@ import torch
 
 from shoal import torch_internals
 from shoal.runtime.channel import Message
-from shoal.runtime.mirror.bindings import Binding, Global, Missing
+from shoal.runtime.mirror.bindings import Binding, Global, Missing, Placeholder
 from shoal.runtime.mirror.effects import Effects
 from shoal.runtime.mirror.graph import Graph, Observer
 from shoal.runtime.mirror.nodes import Node, OwnerNode, Scope
@@ -95,6 +95,8 @@ class Receiver:
     def _find(self, name: Any) -> Any:
         if type(name) is int:
             return self._entry(name)[1]
+        if name[0] == "withheld":
+            return Placeholder(name[1], "Tensor")
         return self._local_objects[name[1]] if name[0] == "local" else self._find(name[1])[name[2]]
 
     def _name(self, obj: object) -> object:

@@ -13,6 +13,7 @@ import torch
 
 from shoal.runtime.mirror.nodes import ContainerNode, InstanceNode, Node, OwnerNode, Scope
 from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode, describe_all
+from shoal.runtime.mirror.value_nodes import ValueNode
 from shoal.runtime.mirror.writes import is_as_stamped, stamp
 from shoal.torch_internals import is_unwritten
 
@@ -58,6 +59,10 @@ class Region:
         self._ordinary = [node for node in self.tensors if type(node) is OrdinaryTensorNode]
         self._tensor_getters = [node.get for node in self._ordinary]
         self._storages = [node.storage for node in self._ordinary]
+        self._values = [node for node in members if type(node) is ValueNode]
+        if isinstance(members[0].get(), torch.optim.Optimizer):
+            for storage in self._storages:
+                storage.watch.keeps_its_size = True
         self._weights = [node for node in self._ordinary if node.scope is Scope.WEIGHT]
 
     def is_valid(self, revision: int) -> bool:
@@ -74,6 +79,7 @@ class Region:
         What every step changes, and other code keeps alike, is taken into the snapshots on the way.
         """
         stale = self._stale_containers() + self._stale_tensors(after_step)
+        stale += [node for node in self._values if node.is_stale()]
         return sorted(set(stale), key=self.members.__getitem__) if stale else stale
 
     def _stale_containers(self) -> list[Node]:

@@ -14,9 +14,11 @@ from shoal.runtime.mirror.code_nodes import BindingNode, ClassNode
 from shoal.runtime.mirror.edits import Edits, check_edit
 from shoal.runtime.mirror.effects import Effects
 from shoal.runtime.mirror.graph import Graph
-from shoal.runtime.mirror.nodes import ONLY, DictNode, InstanceNode, Node, Scope
-from shoal.runtime.mirror.pickling import Decoder, Encoded, Encoder
+from shoal.runtime.mirror.nodes import ONLY, DictNode, InstanceNode, KeyedNode, Node, Scope
+from shoal.runtime.mirror.patches import Patch, find_patches, global_hooks
+from shoal.runtime.mirror.pickling import SIMPLE, Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
+from shoal.runtime.mirror.refusals import has_diverged
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, OrdinaryTensorNode, StorageNode
 
 
@@ -36,13 +38,14 @@ class Sender:
     def __init__(self, local_objects: Sequence[object], device: torch.device, in_use: threading.Lock) -> None:
         """The caller holds `in_use` whenever it is using this object."""
         self.graph = Graph(local_objects)
-        self.graph.on_full_collection = self._release_stale
+        self.graph.on_full_collection.append(self._release_stale)
         self._in_use = in_use
         self._device = device
         self._edits = Edits(self.graph)
         self._encoder = Encoder(device)
         self._built: list[weakref.ref[Node]] = []
         self._pinned_classes: set[Node] = set()
+        self._patches: dict[Patch, Node] = {}
         self._boxed: dict[int, tuple[str, int, int]] = {}
         self._reach: Reach | None = None
 
@@ -66,8 +69,9 @@ class Sender:
         edits = self._edits
         while True:
             edits.code_modules = []
-            reach = self.graph.walk(roots, edits)
-            if not [module for module in edits.code_modules if module.offer(edits.words)]:
+            reach = self.graph.walk(roots + list(self._patches.values()) if self._patches else roots, edits)
+            has_more = [module for module in edits.code_modules if module.offer(edits.words)]
+            if not (self._find_patches(reach) or has_more):
                 break
         edits.code_modules = []
         if edits.refusals:
@@ -126,10 +130,25 @@ class Sender:
             if node.scope is Scope.OWN:
                 if type(node) is StorageNode:
                     node.has_diverged = True
+                elif (
+                    isinstance(node, KeyedNode) and node not in built
+                ):  # Counters and flags follow the client.
+                    self._edits.add(node, [key for key in node.keys() if type(node.read(key)) in SIMPLE], {})  # noqa: SIM118
             else:
                 node.is_sent = node.is_sent and node not in built
                 exact = [ONLY] if type(node) in (DictNode, InstanceNode) else []
                 self._edits.add(node, [*node.keys(), *exact], {})
+
+    def _find_patches(self, reach: Reach) -> bool:
+        """Adds to every later call what the script has put into libraries. Returns whether any of it is new."""
+        if not reach.regions:
+            return False
+        classes, self._edits.new_classes = self._edits.new_classes, set()
+        found = [*global_hooks(), *(find_patches(classes) if classes else ())]
+        new = [patch for patch in found if patch not in self._patches]
+        for patch in new:
+            (self._patches[patch],), _ = self.graph.nodes_in(patch, patch.name, self._edits)
+        return bool(new)
 
     def _release_stale(self) -> None:
         if self._in_use.acquire(blocking=False):
@@ -142,10 +161,11 @@ class Sender:
         unsent = self._edits.unsent
         due = [(node, slots) for node, slots in unsent.items() if node in reach or _is_forgotten(node)]
         due = [(node, slots) for node, slots in due if node.get() is not None]
-        if not due:
-            return None, []
         for node, slots in due:
             check_edit(node, slots)
+        due = [(node, slots) for node, slots in due if not _is_withheld(node)]
+        if not due:
+            return None, []
         new = [node for node, _ in due if not node.is_sent]
         patches = [
             (node.handle, [(key, node.read(key)) for key in (slots if node.is_sent else node.keys())])
@@ -181,6 +201,8 @@ class Sender:
         if type(obj) is torch.device and obj.type != "cpu" and obj == self._device:
             return "local", self.graph.local_ids[id(self._device)]
         node = self.graph.find_id(id(obj))
+        if node is not None and _is_withheld(node):
+            return "withheld", has_diverged(node.name)
         return node.handle if node is not None and node.is_sent else None
 
     def _name_reached(self, obj: object) -> object:
@@ -188,6 +210,10 @@ class Sender:
         if type(name) is int:
             return name if self.graph.find_id(id(obj)) in self._reach else None  # type: ignore[operator]
         return name or self._boxed.get(id(obj))
+
+
+def _is_withheld(node: Node) -> bool:
+    return type(node) is OrdinaryTensorNode and node.is_withheld
 
 
 def _is_forgotten(node: Node) -> bool:

@@ -11,7 +11,7 @@ import torch
 from shoal.runtime.memory import on_storage, whole_storage
 from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node, Scope
 from shoal.runtime.mirror.writes import Stamp, Watch, is_as_stamped, stamp
-from shoal.torch_internals import ACCUMULATION_HOOKS, TENSOR_HOOKS, version
+from shoal.torch_internals import ACCUMULATION_HOOKS, COMPILER_ATTRIBUTES, TENSOR_HOOKS, version
 
 LAYOUT, AUTOGRAD, GRADIENT = "<layout>", "<requires_grad>", "<grad>"
 _DESCRIBED = (LAYOUT, AUTOGRAD, TENSOR_HOOKS, ACCUMULATION_HOOKS)
@@ -27,12 +27,13 @@ _autograd_state = attrgetter("requires_grad", "is_leaf", TENSOR_HOOKS, ACCUMULAT
 class StorageNode(Node):
     """The bytes behind some tensors. The tensors' nodes poll its watch."""
 
-    resident = True
+    resident, has_links = True, False
 
     def __init__(self, storage: torch.UntypedStorage, *args: Any) -> None:
         super().__init__(storage, *args)
         self.watch = Watch.of(storage)
         self.seen_writes = -1
+        self.watch.keeps_its_size |= self.scope is Scope.WEIGHT
         self.is_shared = False
         self.dtype = torch.uint8
         self.has_diverged = False
@@ -65,6 +66,7 @@ class StorageNode(Node):
             whole_storage(target).view(value.dtype).fill_(value)
             return
         if target.nbytes() != len(value):
+            target.data_ptr()  # This clears the mark, which resizing would corrupt.
             target.resize_(len(value))
         whole_storage(target).copy_(value)
 
@@ -72,6 +74,8 @@ class StorageNode(Node):
 class TensorNode(InstanceNode):
     """A tensor with its gradient, hooks and attributes."""
 
+    is_withheld = False
+    """It may have been derived from the first replica's own state, so helpers get a `Placeholder`."""
     description: Description = (None, None, None)
     gradient_stamp: Stamp = None
 
@@ -112,7 +116,11 @@ class TensorNode(InstanceNode):
         return changed + super().take_snapshot()
 
     def release(self) -> None:
+        storage = self.links.get(LAYOUT)
         super().release()
+        self.links = (
+            {LAYOUT: storage} if storage else {}
+        )  # It tells whether replicas had different values here.
         self.description = TensorNode.description
 
     def read(self, key: Any) -> Any:
@@ -132,6 +140,9 @@ class TensorNode(InstanceNode):
                 setattr(target, key, value)
         else:
             super().write(target, key, value)
+
+    def _travelling(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if not key.startswith(COMPILER_ATTRIBUTES)]
 
     def _has_new_gradient(self, tensor: torch.Tensor) -> bool:
         return (

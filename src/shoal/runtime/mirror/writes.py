@@ -3,12 +3,20 @@
 A tensor's version misses writes through `.data`, by fused optimizers and by batch normalisation. Marking its
 storage copy-on-write misses none of those and costs a microsecond. Only memory that something outside
 PyTorch can write, such as a NumPy array's, has to be hashed.
+
+PyTorch corrupts a marked storage when it grows. So small tensors, which operators grow by themselves, are hashed
+too, and `resize_` is made to clear the mark of a large one.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
+import xxhash
 
 from shoal.runtime.drafts import Draft
-from shoal.runtime.memory import digest, whole_storage
+from shoal.runtime.memory import digest, is_ordinary, view_bytes, whole_storage
 from shoal.torch_internals import (
     is_unwritten,
     mark_unwritten,
@@ -27,7 +35,7 @@ _WATCH = "_shoal_watch"
 class Watch:
     """Counts the times that one storage was found written. Every strategy in the process shares the count."""
 
-    __slots__ = ("_digest", "draft", "entry", "is_foreign", "shared_by", "writes")
+    __slots__ = ("_digest", "draft", "entry", "is_foreign", "keeps_its_size", "shared_by", "writes")
 
     def __init__(self) -> None:
         self.writes = 0
@@ -35,6 +43,7 @@ class Watch:
         """The graph whose replicas all map this memory, and so see each write without being told."""
         self.is_foreign = False
         """PyTorch did not allocate the memory, so it cannot be marked."""
+        self.keeps_its_size = False
         self.draft: Draft | None = None
         self.entry: object = None
         """What the maker of the draft wants to remember."""
@@ -62,18 +71,40 @@ class Watch:
         elif is_unwritten(tensor):
             return
         storage = tensor.untyped_storage()
-        if not (self.draft or self.is_foreign or is_aliased_by_numpy(storage)):
+        may_grow = not self.keeps_its_size and tensor.is_cpu and storage.nbytes() < COUNTED_FROM
+        if not (may_grow or self.draft or self.is_foreign or is_aliased_by_numpy(storage)):
             self.is_foreign = not try_to_mark(tensor)
             if not self.is_foreign:
                 self.writes, self._digest = self.writes + 1, None
                 return
-        if (current := digest(whole_storage(storage))) != self._digest:
+        if tensor.is_cpu:
+            current = xxhash.xxh3_64_intdigest(view_bytes(storage, storage_address(tensor), storage.nbytes()))
+        else:
+            current = digest(whole_storage(storage))
+        if current != self._digest:
             self.writes, self._digest = self.writes + 1, current
 
 
 def is_aliased_by_numpy(storage: torch.UntypedStorage) -> bool:
     """Whether it may be. `numpy()` leaves a storage unresizable, and its array counts as a user while it lives."""
     return not storage.resizable() and storage_users(storage) > 1
+
+
+@functools.cache
+def protect_resizing() -> None:
+    """Called before a process marks any storage."""
+
+    def unmarking(resize: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(resize)
+        def unmark_and_resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and is_ordinary(tensor) and is_unwritten(tensor):
+                tensor.data_ptr()
+            return resize(tensor, *args, **kwargs)
+
+        return unmark_and_resize
+
+    for name in ("resize_", "resize_as_"):
+        setattr(torch.Tensor, name, unmarking(getattr(torch.Tensor, name)))
 
 
 Stamp = tuple[int, int] | None
