@@ -18,10 +18,7 @@ def mlp(dtype=torch.float64):
 def batches(sizes=SIZES, dtype=torch.float64):
     generator = torch.Generator().manual_seed(1)
     return [
-        (
-            torch.randn(size, 5, dtype=dtype, generator=generator),
-            torch.randint(3, (size,), generator=generator),
-        )
+        (torch.randn(size, 5, dtype=dtype, generator=generator), torch.randint(3, (size,), generator=generator))
         for size in sizes
     ]
 
@@ -58,10 +55,7 @@ class Plain:
 
 
 def train(strategy, step, data):
-    return [
-        strategy.reduce("mean", strategy.run(step, args=(batch,)))
-        for batch in strategy.distribute_dataset(data)
-    ]
+    return [strategy.reduce("mean", strategy.run(step, args=(batch,))) for batch in strategy.distribute_dataset(data)]
 
 
 def assert_like_plain(strategy, script, **tolerance):

@@ -21,6 +21,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import shoal
+from shoal.runtime.mirror.writes import Watch
 
 GAIN = 1.0
 
@@ -112,9 +113,7 @@ class Script:
         self.optimizer.add_param_group({"params": layer.parameters()})
 
     def change_by_adding_a_hook(self, value):
-        self.hooks.append(
-            self.model.body[1].register_forward_hook(lambda layer, inputs, output: output * value)
-        )
+        self.hooks.append(self.model.body[1].register_forward_hook(lambda layer, inputs, output: output * value))
         self.hooks.append(self.model.body[0].weight.register_hook(lambda gradient: gradient + value / 1000))
 
     def change_by_removing_a_hook(self, _):
@@ -184,28 +183,44 @@ def test_each_change(strategies, name, change):
 
 
 @pytest.mark.parametrize("name", ["mirrored_3", "central_2"])
-@given(
-    st.lists(
-        st.lists(st.tuples(st.sampled_from(CHANGES), st.floats(0.5, 1.5)), max_size=4), min_size=4, max_size=8
-    )
-)
+@given(st.lists(st.lists(st.tuples(st.sampled_from(CHANGES), st.floats(0.5, 1.5)), max_size=4), min_size=4, max_size=8))
 def test_random_sequences_of_changes(strategies, name, changes):
     assert_like_plain(strategies(name), following(changes), rtol=1e-5, atol=1e-5)
 
 
 def test_library_that_the_script_has_patched(two, monkeypatch):
     monkeypatch.setattr(nn.Hardtanh, "forward", lambda layer, x: x + 1)
-    monkeypatch.setattr(nn.functional, "hardswish", lambda x, inplace: x * 10)
     model = nn.Sequential(nn.Hardtanh(), nn.Hardswish())
 
     def step():
         return model(torch.tensor(5.0)).item()
 
+    assert on_each(two, step) == [6, 6]
+    monkeypatch.setattr(nn.functional, "hardswish", lambda x, inplace: x * 10)
     assert on_each(two, step) == [60, 60]
     monkeypatch.undo()
     with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: output * 3):
         assert on_each(two, step) == [27, 27]
     assert on_each(two, step) == pytest.approx([2 / 3] * 2)
+
+
+def test_registry_that_a_library_fills_as_a_model_is_built(two):
+    two.run(lambda: setattr(nn.modules.module, "_EXTRA", {}))  # Stands for the one that transformers keeps.
+    nn.modules.module._EXTRA[str(Scaled)], model = "entry", Scaled(1)
+    assert on_each(two, lambda: nn.modules.module._EXTRA[str(type(model))]) == ["entry"] * 2
+
+
+def test_weights_that_were_loaded_by_mapping_a_file(two, tmp_path):
+    torch.save(mlp().state_dict(), tmp_path / "weights")
+
+    def script(strategy):
+        model = mlp()
+        model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+        losses = train(strategy, training_step(model, torch.optim.Adam(model.parameters())), batches())
+        assert not Watch.of(model[2].weight.untyped_storage()).is_foreign
+        return losses, model
+
+    assert_like_plain(two, script)
 
 
 def test_cached_function_and_environment(two, monkeypatch):
@@ -236,10 +251,7 @@ def test_watched_tensor_can_grow(two, size):
     tensor = torch.zeros(size)
     two.run(lambda: tensor.sum())
     tensor.resize_(size + 2).fill_(1)
-    assert (
-        on_each(two, lambda: tensor.resize_(size + 4)[-2:].fill_(1).sum() + tensor[:-2].sum())
-        == [size + 4] * 2
-    )
+    assert on_each(two, lambda: tensor.resize_(size + 4)[-2:].fill_(1).sum() + tensor[:-2].sum()) == [size + 4] * 2
 
 
 class Trainer:
@@ -341,11 +353,7 @@ def test_module_imported_inside_the_step(two, monkeypatch):
 
 def test_surroundings(two):
     def step():
-        return (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            (torch.ones(1, 1) @ torch.ones(1, 1)).dtype,
-        )
+        return (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), (torch.ones(1, 1) @ torch.ones(1, 1)).dtype)
 
     with torch.no_grad(), torch.autocast("cpu"):
         assert on_each(two, step) == [(False, False, torch.bfloat16)] * 2
@@ -461,9 +469,7 @@ def test_step_that_changes_a_captured_object_differently(two):
     ]:
         with pytest.raises(shoal.MismatchError, match=rf"`{name}.*strategy.reduce"):
             two.run(step, args=args)
-    state = on_each(
-        two, lambda: (total, running.item(), len(outputs), counts["seen"], options.best, array.sum())
-    )
+    state = on_each(two, lambda: (total, running.item(), len(outputs), counts["seen"], options.best, array.sum()))
     assert state == [(0, 0, 1, 0, 0, 1)] * 2
 
 

@@ -55,9 +55,7 @@ def test_all_reduce(strategies, name, length, dtype, op, is_vector):
     else:
         expected = stacked.sum(0, dtype=torch.int64 if dtype is torch.bool else dtype)
     results = on_each(strategy, step)
-    torch.testing.assert_close(
-        results[0][0], expected, **({"rtol": 0.02, "atol": 0} if dtype.itemsize == 2 else {})
-    )
+    torch.testing.assert_close(results[0][0], expected, **({"rtol": 0.02, "atol": 0} if dtype.itemsize == 2 else {}))
     assert all(torch.equal(result, results[0][0]) and is_untouched for result, is_untouched in results)
 
 
@@ -65,9 +63,7 @@ def test_all_reduce(strategies, name, length, dtype, op, is_vector):
 @given(lengths=st.lists(LENGTHS, min_size=5, max_size=5), dtype=DTYPES)
 def test_all_gather(strategies, name, lengths, dtype):
     strategy = strategies(name)
-    expected = torch.cat(
-        [values(rank, lengths[rank], dtype) for rank in range(strategy.num_replicas_in_sync)]
-    )
+    expected = torch.cat([values(rank, lengths[rank], dtype) for rank in range(strategy.num_replicas_in_sync)])
 
     def step():
         return shoal.get_replica_context().all_gather(values(replica_id(), lengths[replica_id()], dtype))
@@ -80,11 +76,7 @@ def test_all_gather(strategies, name, lengths, dtype):
 def test_notes_of_any_length(strategies, name, lengths):
     strategy = strategies(name)
     notes = [bytes([rank]) * lengths[rank] for rank in range(strategy.num_replicas_in_sync)]
-    assert all(
-        on_each(
-            strategy, lambda: shoal.get_replica_context().group.meet("test", notes[replica_id()]) == notes
-        )
-    )
+    assert all(on_each(strategy, lambda: shoal.get_replica_context().group.meet("test", notes[replica_id()]) == notes))
 
 
 def test_nests_and_shares(three):
@@ -104,9 +96,7 @@ def test_nests_and_shares(three):
         assert gathered.tolist() == list(range(size))
 
 
-@pytest.mark.parametrize(
-    ("count", "expected"), [(0, [1] * 6), (1, [6]), (2, [3, 3]), (3, [2, 2, 2]), (9, [1] * 6)]
-)
+@pytest.mark.parametrize(("count", "expected"), [(0, [1] * 6), (1, [6]), (2, [3, 3]), (3, [2, 2, 2]), (9, [1] * 6)])
 def test_num_packs(count, expected):
     assert [len(pack) for pack in _packs([torch.ones(10)] * 6, count)] == expected
 

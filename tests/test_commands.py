@@ -23,15 +23,10 @@ def python(*arguments, cwd=None):
 
 
 def test_demo_learns_the_same_under_any_strategy(tmp_path):
-    (text := tmp_path / "[red]text.txt").write_text(
-        "The quick brown fox jumps over the lazy dog. Größe.\n" * 100
-    )
+    (text := tmp_path / "[red]text.txt").write_text("The quick brown fox jumps over the lazy dog. Größe.\n" * 100)
     shown = [
         python("-m", "shoal", "demo", "--text", text, "--steps", 20, "--num_gpus", 0, *options)
-        for options in (
-            ["--distribution-strategy", "off"],
-            ["--all_reduce_alg", "hierarchical_copy", "--num-packs", 2],
-        )
+        for options in (["--distribution-strategy", "off"], ["--all_reduce_alg", "hierarchical_copy", "--num-packs", 2])
     ]
     plain, mirrored = (float(re.search(r"Held-out loss: (\S+)", output)[1]) for output in shown)
     assert "MirroredStrategy(['cpu:0', 'cpu:1'])" in shown[1]
@@ -67,16 +62,12 @@ def test_importing_shoal_does_not_import_torch():
     assert all(getattr(shoal, name).__doc__ for name in shoal.__all__)
 
 
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
-]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_as_a_script(page, tmp_path):
-    (tmp_path / "example.py").write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    )
+    (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert python("example.py", cwd=tmp_path).strip()
 
 

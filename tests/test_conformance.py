@@ -15,29 +15,18 @@ from shoal.strategies.factory import recipe_for
 
 def cases(name, keep=lambda case: True):
     recorded = json.loads((Path(__file__).parent / "conformance" / f"{name}.json").read_text())["cases"]
-    return pytest.mark.parametrize(
-        "case", [pytest.param(c, id=str(i)) for i, c in enumerate(recorded) if keep(c)]
-    )
+    return pytest.mark.parametrize("case", [pytest.param(c, id=str(i)) for i, c in enumerate(recorded) if keep(c)])
 
 
 def tensor(value, dtype, shape):
     def with_nan(item):
-        return (
-            [with_nan(part) for part in item]
-            if isinstance(item, list)
-            else math.nan
-            if item is None
-            else item
-        )
+        return [with_nan(part) for part in item] if isinstance(item, list) else math.nan if item is None else item
 
     return torch.tensor(with_nan(value), dtype=getattr(torch, dtype)).reshape(shape)
 
 
 def distributed(strategy, case):
-    parts = [
-        tensor(value, case["dtype"], shape)
-        for value, shape in zip(case["values"], case["shapes"], strict=True)
-    ]
+    parts = [tensor(value, case["dtype"], shape) for value, shape in zip(case["values"], case["shapes"], strict=True)]
     return strategy.distribute_values_from_function(lambda context: parts[context.replica_id_in_sync_group])
 
 
@@ -65,20 +54,13 @@ def test_gather(strategies, case):
     strategy = strategies(f"mirrored_{len(case['values'])}")
     value = distributed(strategy, case)
     check(case, lambda: strategy.gather(value, case["axis"]))
-    check(
-        case,
-        lambda: on_each(strategy, lambda v: shoal.get_replica_context().all_gather(v, case["axis"]), value)[
-            -1
-        ],
-    )
+    check(case, lambda: on_each(strategy, lambda v: shoal.get_replica_context().all_gather(v, case["axis"]), value)[-1])
 
 
 @cases("batches")
 def test_batches(strategies, case):
     strategy = strategies(f"mirrored_{case['replicas']}")
-    loader = torch.utils.data.DataLoader(
-        range(case["size"]), case["global_batch"], drop_last=case["drop_remainder"]
-    )
+    loader = torch.utils.data.DataLoader(range(case["size"]), case["global_batch"], drop_last=case["drop_remainder"])
     dataset = strategy.distribute_dataset(loader)
     steps = [[piece.tolist() for piece in on_each(strategy, lambda piece: piece, batch)] for batch in dataset]
     assert len(dataset) == len(case["result"])
@@ -94,14 +76,10 @@ def decode(value, leaves):
         return value and leaves.setdefault(value, object())
     ((kind, content),) = value.items()
     if isinstance(content, list):
-        return {"list": list, "tuple": tuple, "per_replica": Wrapped}[kind](
-            decode(item, leaves) for item in content
-        )
+        return {"list": list, "tuple": tuple, "per_replica": Wrapped}[kind](decode(item, leaves) for item in content)
     items = {key: decode(item, leaves) for key, item in content.items()}
     return (
-        Pair(**items)
-        if kind == "namedtuple"
-        else {"dict": dict, "ordereddict": collections.OrderedDict}[kind](items)
+        Pair(**items) if kind == "namedtuple" else {"dict": dict, "ordereddict": collections.OrderedDict}[kind](items)
     )
 
 
@@ -150,11 +128,7 @@ def right_outcome(case):
 
 @cases("variables")
 def test_variables(strategies, case):
-    names = {
-        "mirrored": f"mirrored_{case['replicas']}",
-        "central_storage": "central_2",
-        "one_device": "one_device",
-    }
+    names = {"mirrored": f"mirrored_{case['replicas']}", "central_storage": "central_2", "one_device": "one_device"}
     strategy, dtype, expected = (
         strategies(names[case["strategy"]]),
         getattr(torch, case["dtype"]),

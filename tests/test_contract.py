@@ -105,9 +105,7 @@ def test_users_own_optimizer(strategy, make_optimizer):
 def test_parameter_groups_and_scheduler(strategy, is_in_step):
     def script(strategy):
         model = mlp()
-        optimizer = optim.AdamW(
-            [{"params": model[:2].parameters(), "lr": 0.1}, {"params": model[2:].parameters()}]
-        )
+        optimizer = optim.AdamW([{"params": model[:2].parameters(), "lr": 0.1}, {"params": model[2:].parameters()}])
         scheduler = optim.lr_scheduler.LambdaLR(optimizer, [lambda n: 0.5**n, lambda n: 1 + n])
         update = training_step(model, optimizer)
 
@@ -155,9 +153,7 @@ def test_grad_scaler(strategy):
 
         return step
 
-    assert_like_plain(
-        strategy, custom(make_step, make_model=partial(mlp, torch.float32)), rtol=1e-4, atol=1e-5
-    )
+    assert_like_plain(strategy, custom(make_step, make_model=partial(mlp, torch.float32)), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("defers", [False, True], ids=["synchronised", "no_sync"])
@@ -472,9 +468,7 @@ def masked(y):
 
 LOSSES = {
     "ignored": lambda scores, y: F.cross_entropy(scores, masked(y)),
-    "weighted": lambda scores, y: F.cross_entropy(
-        scores, y, torch.tensor([0.2, 1, 5.0]).double(), label_smoothing=0.1
-    ),
+    "weighted": lambda scores, y: F.cross_entropy(scores, y, torch.tensor([0.2, 1, 5.0]).double(), label_smoothing=0.1),
     "nll": lambda scores, y: nn.NLLLoss(ignore_index=0)(scores.log_softmax(1), y),
     "image": lambda scores, y: F.cross_entropy(scores[..., None, None], masked(y)[:, None, None]),
     "compound": lambda scores, y: F.cross_entropy(scores, masked(y)).exp() / 4 + scores.square().mean(),
@@ -503,9 +497,7 @@ def test_masked_loss_is_exact_in_evaluation(strategy):
     def script(strategy):
         model = mlp()
         with torch.no_grad():
-            return train(
-                strategy, lambda batch: LOSSES["compound"](model(batch[0]), batch[1]), some_all_ignored()
-            )
+            return train(strategy, lambda batch: LOSSES["compound"](model(batch[0]), batch[1]), some_all_ignored())
 
     assert_like_plain(strategy, script)
 
@@ -525,9 +517,7 @@ def test_contrastive_loss_with_all_gather(strategy):
 def test_sync_batch_norm(strategy, momentum):
     def script(strategy):
         def make_model():
-            model = nn.Sequential(
-                nn.Linear(5, 5), nn.Tanh(), nn.BatchNorm1d(5, momentum=momentum), mlp()
-            ).double()
+            model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.BatchNorm1d(5, momentum=momentum), mlp()).double()
             return model if isinstance(strategy, Plain) else shoal.sync_batch_norm(model)
 
         return standard(make_model, partial(optim.SGD, lr=0.1), partial(batches, (12, 7, 2, 3)))(strategy)
@@ -542,9 +532,7 @@ def test_other_ways_to_reduce(strategies, name):
 
 def test_summed_losses(strategies):
     def loss(model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + shoal.global_mean(
-            model(batch[0])
-        )
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + shoal.global_mean(model(batch[0]))
 
     assert_like_plain(strategies("mirrored_2_sum"), lambda strategy: standard(loss=loss)(strategy)[1:])
 

@@ -37,18 +37,12 @@ def test_every_kind_of_nest(strategy):
     }
 
     def step(batch):
-        assert (type(batch["example"]), type(batch["pair"]), type(batch["encoding"])) == (
-            Example,
-            Pair,
-            Encoding,
-        )
+        assert (type(batch["example"]), type(batch["pair"]), type(batch["encoding"])) == (Example, Pair, Encoding)
         assert type(batch["pair"].first) is np.ndarray
         assert [record["id"] for record in batch["records"]] == batch["pair"].first.tolist()
         assert len(batch["captions"]) == len(batch["records"])
         assert torch.equal(batch["sparse"].to_dense(), batch["example"].features)
-        assert (
-            len(batch["encoding"]["ragged"]) == len(batch["example"].texts) == len(batch["example"].features)
-        )
+        assert len(batch["encoding"]["ragged"]) == len(batch["example"].texts) == len(batch["example"].features)
         return batch["example"], batch["pair"], batch["encoding"]["ids"], batch["nothing"]
 
     (distributed,) = strategy.distribute_dataset([batch])
@@ -68,9 +62,7 @@ def test_loader_keeps_its_length_workers_and_order(strategy):
     def with_dropout(batch):
         return strategy.gather(strategy.run(lambda ids: ids + 0 * torch.randint(9, ids.shape), args=(batch,)))
 
-    assert epochs(strategy.distribute_dataset, with_dropout) == epochs(
-        lambda loader: loader, lambda batch: batch
-    )
+    assert epochs(strategy.distribute_dataset, with_dropout) == epochs(lambda loader: loader, lambda batch: batch)
 
 
 def test_idle_replicas_add_nothing_to_results(three):
@@ -111,9 +103,7 @@ def test_datasets_from_a_function(three):
 
 def test_values_from_a_function(strategy):
     count = strategy.num_replicas_in_sync
-    values = strategy.distribute_values_from_function(
-        lambda c: (c.replica_id_in_sync_group, c.num_replicas_in_sync)
-    )
+    values = strategy.distribute_values_from_function(lambda c: (c.replica_id_in_sync_group, c.num_replicas_in_sync))
     assert on_each(strategy, lambda pair: pair, values) == [(rank, count) for rank in range(count)]
 
 

@@ -88,7 +88,7 @@ def test_exception_in_a_step(several, learner, culprit, moment):
     with pytest.raises(PeculiarError, match=rf"code 7\nRaised on replica {culprit} \(cpu\)") as caught:
         train(several, step, batches([6]))
     assert caught.value.detail == "kept"
-    assert "fail_at" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+    assert traceback.extract_tb(caught.tb)[-1].line == 'raise PeculiarError(7, detail="kept")'
     assert torch.equal(model[2].weight, before[2].weight) == (moment != "end")
     assert_still_trains(several, model, optimizer)
 
@@ -135,8 +135,7 @@ def test_replicas_that_disagree(several, learner):
             loss.backward()
 
     with pytest.raises(
-        shoal.MismatchError,
-        match=r"0 reached backward\(\).*test_failures.py, line \d+\)\n.*1 reached the end",
+        shoal.MismatchError, match=r"0 reached backward\(\).*test_failures.py, line \d+\)\n.*1 reached the end"
     ):
         train(several, skips_backward, batches([6]))
     with pytest.raises(shoal.MismatchError, match=r"float32 \(1,\).*\n.*float32 \(2,\)"):
@@ -176,11 +175,7 @@ def test_stepping_on_gradients_that_were_never_reduced(two, learner):
             step_on_them()
     assert_same(model, before)
 
-    train(
-        two,
-        lambda batch: by_hand(batch, lambda g: shoal.get_replica_context().all_reduce("mean", g)),
-        batches([5]),
-    )
+    train(two, lambda batch: by_hand(batch, lambda g: shoal.get_replica_context().all_reduce("mean", g)), batches([5]))
     train(Plain(), training_step(before, torch.optim.Adam(before.parameters())), batches([5]))
     assert_same(model, before)
 

@@ -66,9 +66,7 @@ def test_merge_call(strategy):
         return part, total.item(), len(log)
 
     for calls in (1, 2):
-        assert on_each(strategy, step) == [
-            (10 * rank, calls * count * (count + 1) / 2, calls) for rank in range(count)
-        ]
+        assert on_each(strategy, step) == [(10 * rank, calls * count * (count + 1) / 2, calls) for rank in range(count)]
     assert log == [count, 2 * count]
 
 
@@ -157,14 +155,7 @@ def test_asking_what_a_value_is(two, three):
         two.local_results(written),
     )
     things = written, read, mirrored, per_replica, first, 1
-    assert [shoal.is_distributed_variable(thing) for thing in things] == [
-        True,
-        True,
-        False,
-        False,
-        False,
-        False,
-    ]
+    assert [shoal.is_distributed_variable(thing) for thing in things] == [True, True, False, False, False, False]
     assert [shoal.is_mirrored(thing) for thing in things] == [True, False, True, False, False, False]
     assert [shoal.is_sync_on_read(thing) for thing in things] == [False, True, False, False, False, False]
     assert shoal.value_container(first) is shoal.value_container(written) is written

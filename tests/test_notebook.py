@@ -65,9 +65,7 @@ train_and_compare()
 
 @pytest.fixture
 def execute(tmp_path):
-    manager = KernelManager(
-        transport="ipc", ip=str(tmp_path / "kernel"), connection_file=str(tmp_path / "kernel.json")
-    )
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"), connection_file=str(tmp_path / "kernel.json"))
     manager.start_kernel()
     client = manager.blocking_client()
     client.start_channels()

@@ -38,10 +38,7 @@ def test_device_names(written, meant):
         (lambda: shoal.MirroredStrategy(["cpu"], "nccl"), "cross_device_ops='nccl'"),
         (lambda: shoal.MirroredStrategy(["cpu"], loss_reduction="max"), "loss_reduction cannot be 'max'"),
         (lambda: shoal.get_distribution_strategy("mirored"), "Did you mean 'mirrored'"),
-        (
-            lambda: shoal.get_distribution_strategy("central_storage", 0, "nccl"),
-            "does not apply to 'central_storage'",
-        ),
+        (lambda: shoal.get_distribution_strategy("central_storage", 0, "nccl"), "does not apply to 'central_storage'"),
     ],
 )
 def test_bad_options(build, message):
@@ -60,11 +57,7 @@ def test_bad_options(build, message):
 def test_factory_builds_what_it_names(name, kind):
     with shoal.get_distribution_strategy(name, num_gpus=0) as strategy, shoal.get_strategy_scope(strategy):
         assert type(shoal.get_strategy()) is kind
-        assert (strategy.num_replicas_in_sync, strategy.device, strategy.is_chief) == (
-            1,
-            torch.device("cpu"),
-            True,
-        )
+        assert (strategy.num_replicas_in_sync, strategy.device, strategy.is_chief) == (1, torch.device("cpu"), True)
     with pytest.raises(RuntimeError, match="has been closed"):
         strategy.run(print)
 

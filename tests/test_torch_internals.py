@@ -12,12 +12,7 @@ from shoal.training.split_update import ELEMENTWISE
 
 @pytest.mark.parametrize(
     "write",
-    [
-        lambda t: t.data.add_(1),
-        lambda t: t[1:].zero_(),
-        lambda t: t.numpy(),
-        lambda t: torch._foreach_add_([t], 1),
-    ],
+    [lambda t: t.data.add_(1), lambda t: t[1:].zero_(), lambda t: t.numpy(), lambda t: torch._foreach_add_([t], 1)],
 )
 def test_writes_clear_the_mark_without_moving_the_memory(write):
     tensor = torch.ones(4)
@@ -83,11 +78,7 @@ def test_where_code_is_running():
     with torch.device("cpu"):
         seen.append(flags())
     assert seen == [(False, False, False), (True, False, False), (False, True, False), (False, False, True)]
-    assert (
-        len(getattr(weight, internals.TENSOR_HOOKS))
-        == len(getattr(weight, internals.ACCUMULATION_HOOKS))
-        == 1
-    )
+    assert len(getattr(weight, internals.TENSOR_HOOKS)) == len(getattr(weight, internals.ACCUMULATION_HOOKS)) == 1
 
 
 def test_settings():
@@ -136,9 +127,7 @@ def test_optimizers(kind):
 
 
 def test_process_group():
-    group = internals.process_group(
-        "gloo", torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=60)
-    )
+    group = internals.process_group("gloo", torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=60))
     assert group.size() == 1
     assert not torch.distributed.is_initialized()
 

@@ -44,9 +44,7 @@ if TYPE_CHECKING:
     from shoal.values.structures import select_replica_mirrored as select_replica_mirrored
     from shoal.values.structures import update_regroup as update_regroup
     from shoal.values.structures import validate_colocate as validate_colocate
-    from shoal.values.structures import (
-        validate_colocate_distributed_variable as validate_colocate_distributed_variable,
-    )
+    from shoal.values.structures import validate_colocate_distributed_variable as validate_colocate_distributed_variable
     from shoal.values.structures import value_container as value_container
     from shoal.values.variables import MirroredVariable as MirroredVariable
     from shoal.values.variables import SyncOnReadVariable as SyncOnReadVariable

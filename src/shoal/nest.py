@@ -25,7 +25,7 @@ def _kind_of_class(cls: type) -> Kind | None:
     return "dataclass" if dataclasses.is_dataclass(cls) else None
 
 
-def kind(value: object) -> Kind | None:
+def kind(value: Any) -> Kind | None:
     """The kind of container that `value` is, or None for a leaf."""
     return _kind_of_class(value.__class__)
 
@@ -43,6 +43,7 @@ def entries(container: Any) -> dict[Any, Any]:
 
 def rebuild(like: Any, children: dict[Any, Any]) -> Any:
     """A container of the same class as `like` that holds `children`."""
+    rebuilt: Any
     match kind(like):
         case "mapping" if isinstance(like, dict):
             rebuilt = copy.copy(like)  # Keeps what a subclass adds, such as a default factory.
@@ -52,9 +53,7 @@ def rebuild(like: Any, children: dict[Any, Any]) -> Any:
         case "mapping" if isinstance(like, UserDict):
             rebuilt = copy.copy(like)
             rebuilt.data = children
-            if getattr(
-                rebuilt, "_encodings", None
-            ):  # A tokenizer's notes on each row would no longer line up.
+            if getattr(rebuilt, "_encodings", None):  # A tokenizer's notes on each row would no longer line up.
                 rebuilt._encodings = None
             return rebuilt
         case "mapping":

@@ -28,10 +28,7 @@ no_subclass_function: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 has_torch_function_mode: Callable[[], int] = _C._len_torch_function_stack
 
 TENSOR_HOOKS = "_backward_hooks"
-COMPILER_ATTRIBUTES = (
-    "_dynamo_static",
-    "_is_frozen_param",
-)  # Prefixes of what the compiler notes on a tensor.
+COMPILER_ATTRIBUTES = ("_dynamo_static", "_is_frozen_param")  # Prefixes of what the compiler notes on a tensor.
 ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
 
 

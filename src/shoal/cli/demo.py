@@ -23,15 +23,11 @@ def read_corpus(path: Path | None) -> torch.Tensor:
     if path is None:
         data = "\n".join(dict.fromkeys(topics.values())).encode()
     elif path.stat().st_size > _LARGEST_TEXT:
-        raise ValueError(
-            f"{str(path)!r} has {path.stat().st_size:,} bytes, and the limit is 1 GiB. Use part of it."
-        )
+        raise ValueError(f"{str(path)!r} has {path.stat().st_size:,} bytes, and the limit is 1 GiB. Use part of it.")
     else:
         data = path.read_bytes()
     if len(data) < _SMALLEST_TEXT:
-        raise ValueError(
-            f"{str(path)!r} has {len(data)} bytes, and {_SMALLEST_TEXT:,} are needed. Use a longer text."
-        )
+        raise ValueError(f"{str(path)!r} has {len(data)} bytes, and {_SMALLEST_TEXT:,} are needed. Use a longer text.")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
@@ -52,9 +48,7 @@ def train_and_show(strategy: Strategy, corpus: torch.Tensor, steps: int) -> None
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     def loss_on(windows: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(
-            model(windows[:, :-1].long()).flatten(0, 1), windows[:, 1:].long().flatten()
-        )
+        return functional.cross_entropy(model(windows[:, :-1].long()).flatten(0, 1), windows[:, 1:].long().flatten())
 
     def step(windows: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
@@ -78,9 +72,7 @@ def train_and_show(strategy: Strategy, corpus: torch.Tensor, steps: int) -> None
     model.eval()
     with torch.no_grad():
         (everything,) = strategy.distribute_dataset([held_out])
-        console.print(
-            f"Held-out loss: {strategy.reduce('mean', strategy.run(loss_on, args=(everything,))):.3f}"
-        )
+        console.print(f"Held-out loss: {strategy.reduce('mean', strategy.run(loss_on, args=(everything,))):.3f}")
         console.print(f"Sample:\n{_sample(model, held_out[0, :8].long().to(strategy.device))}")
 
 

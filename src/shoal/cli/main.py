@@ -39,21 +39,16 @@ def demo(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="How many batches to train on.")] = 400,
     distribution_strategy: Annotated[
-        str,
-        _either_spelling("distribution_strategy", "off, default, one_device, mirrored or central_storage."),
+        str, _either_spelling("distribution_strategy", "off, default, one_device, mirrored or central_storage.")
     ] = "mirrored",
     num_gpus: Annotated[
         int | None, _either_spelling("num_gpus", "By default all. With none, there are two CPU replicas.")
     ] = None,
     all_reduce_alg: Annotated[
         str | None,
-        _either_spelling(
-            "all_reduce_alg", "nccl, hierarchical_copy, shared_memory or reduction_to_one_device."
-        ),
+        _either_spelling("all_reduce_alg", "nccl, hierarchical_copy, shared_memory or reduction_to_one_device."),
     ] = None,
-    num_packs: Annotated[
-        int, _either_spelling("num_packs", "Into how many tensors gradients are joined.")
-    ] = 1,
+    num_packs: Annotated[int, _either_spelling("num_packs", "Into how many tensors gradients are joined.")] = 1,
 ) -> None:
     """Train a small byte-level transformer, and let it write."""
     from shoal.cli import demo
@@ -71,17 +66,14 @@ def demo(
 @app.command()
 def bench(
     suite: Annotated[
-        list[str] | None,
-        typer.Option(help="steps, all_reduce, calls or leaks. Repeat it for several. By default all."),
+        list[str] | None, typer.Option(help="steps, all_reduce, calls or leaks. Repeat it for several. By default all.")
     ] = None,
     workload: Annotated[
         list[str] | None, typer.Option(help="For steps: tiny, wide, cnn, lm or rec. Repeat it for several.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times each contender takes its turn.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 1.0,
-    json: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Also write the results to this file.")
-    ] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results to this file.")] = None,
     tensorflow: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="A Python that has TensorFlow, as a peer for calls."),
@@ -93,7 +85,5 @@ def bench(
     with _checking_options():
         settings = suites.Settings.checked(suite, workload, rounds, seconds, tensorflow)
         if json is not None and not json.parent.is_dir():
-            raise ValueError(
-                f"--json names a file in {str(json.parent)!r}, which is not a folder. Create it first."
-            )
+            raise ValueError(f"--json names a file in {str(json.parent)!r}, which is not a folder. Create it first.")
     report.run_and_report(settings, json)

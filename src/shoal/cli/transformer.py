@@ -23,7 +23,7 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x.add(self.feed_forward(x))
+        return torch.add(x, self.feed_forward(x))
 
 
 class Transformer(nn.Module):

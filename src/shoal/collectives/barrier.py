@@ -27,8 +27,7 @@ class Barrier:
             return Semaphore(address + (owner % size * _rounds(size) + turn) * SEMAPHORE_BYTES, patience)
 
         self._rounds = [
-            (semaphore(rank + 2**turn, turn).post, semaphore(rank, turn).take)
-            for turn in range(_rounds(size))
+            (semaphore(rank + 2**turn, turn).post, semaphore(rank, turn).take) for turn in range(_rounds(size))
         ]
 
     def wait(self) -> None:

@@ -30,9 +30,7 @@ class CrossDeviceOps(ABC):  # noqa: B024
 
     def __post_init__(self) -> None:
         if self.num_packs is not None and (type(self.num_packs) is not int or self.num_packs < 0):
-            raise ValueError(
-                f"num_packs={self.num_packs!r} is not valid. Give 1 or more, or 0 for no packing."
-            )
+            raise ValueError(f"num_packs={self.num_packs!r} is not valid. Give 1 or more, or 0 for no packing.")
 
     def engine(self, devices: Sequence[torch.device]) -> Engine:
         """What carries tensors between these devices. It raises `ValueError` if this way cannot."""

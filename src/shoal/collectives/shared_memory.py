@@ -63,9 +63,7 @@ class SharedMemoryGroup(Group):
 
         self._barrier = Barrier(self._address + barrier_at, self.rank, self.size, star.patience)
         ranks = range(self.size)
-        self._note_slots = [
-            [notes_at + (turn * self.size + rank) * _NOTE for rank in ranks] for turn in range(2)
-        ]
+        self._note_slots = [[notes_at + (turn * self.size + rank) * _NOTE for rank in ranks] for turn in range(2)]
         self._data_slots = [[(turn * self.size + rank) * PIECE for rank in ranks] for turn in range(2)]
         self._note_turn = self._data_turn = 0
         self._views: dict[tuple[int, torch.dtype, int], _Slots] = {}
@@ -135,16 +133,9 @@ class SharedMemoryGroup(Group):
         whole = [self._bytes[start : start + count * unit].view(dtype) for start in starts]
         bounds = list(pairwise(count * rank // self.size for rank in range(self.size + 1)))
         # A total is made in the next replica's slot: lines that change hands whole move between cores fastest.
-        parts = [
-            whole[(self.rank + step) % self.size][slice(*bounds[self.rank])]
-            for step in range(1, self.size + 1)
-        ]
+        parts = [whole[(self.rank + step) % self.size][slice(*bounds[self.rank])] for step in range(1, self.size + 1)]
         totals = [
-            (
-                first * unit,
-                self._address + starts[(rank + 1) % self.size] + first * unit,
-                (last - first) * unit,
-            )
+            (first * unit, self._address + starts[(rank + 1) % self.size] + first * unit, (last - first) * unit)
             for rank, (first, last) in enumerate(bounds)
         ]
         return _Slots(whole, parts, totals)

@@ -32,9 +32,7 @@ def shared_drafts(group: Group, call: str, sizes: Sequence[int]) -> list[Draft]:
     ]
 
 
-def _allocate(
-    group: Group, call: str, sizes: Sequence[int], modes: list[int]
-) -> tuple[list[int], list[mmap.mmap]]:
+def _allocate(group: Group, call: str, sizes: Sequence[int], modes: list[int]) -> tuple[list[int], list[mmap.mmap]]:
     # A draft's page is copied whole, so it must not hold part of a tensor that is being written elsewhere.
     *offsets, total = accumulate((-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes), initial=0)
     descriptor = group.allocate_shared(call, total)

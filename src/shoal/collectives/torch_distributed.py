@@ -83,9 +83,7 @@ class TorchDistributedGroup(Group):
 
     def _await(self, work: Any) -> None:
         next_tick = time.monotonic() + TICK
-        while (
-            self._is_gloo and not work.is_completed()
-        ):  # NCCL only queues the work behind the device's stream.
+        while self._is_gloo and not work.is_completed():  # NCCL only queues the work behind the device's stream.
             time.sleep(_POLL)
             if time.monotonic() > next_tick:
                 self._star.patience.on_tick()

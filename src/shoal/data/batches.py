@@ -13,17 +13,7 @@ from shoal import nest
 from shoal.values.combining import is_list_of_examples
 from shoal.values.per_replica import PerReplica
 
-_PASSED_WHOLE = (
-    str,
-    bytes,
-    Number,
-    type(None),
-    np.generic,
-    np.ndarray,
-    torch.Tensor,
-    torch.dtype,
-    torch.device,
-)
+_PASSED_WHOLE = (str, bytes, Number, type(None), np.generic, np.ndarray, torch.Tensor, torch.dtype, torch.device)
 _TOP = "batch"
 _BY_HAND = "make each replica's batch yourself, with distribute_datasets_from_function."
 
@@ -53,13 +43,9 @@ class Splitter:
         def split_column(column: Any, name: str) -> PerReplica:
             size = lengths[name] = column.shape[0] if isinstance(column, torch.Tensor) else len(column)
             if size not in cuts:
-                counts = tuple(
-                    size // self.replicas + (rank < size % self.replicas) for rank in range(self.replicas)
-                )
+                counts = tuple(size // self.replicas + (rank < size % self.replicas) for rank in range(self.replicas))
                 cuts[size] = counts if size else None, list(pairwise(accumulate(counts, initial=0)))
-            return PerReplica(
-                [_rows(column, name, *bounds) for bounds in cuts[size][1]], cuts[size][0], is_batch=True
-            )
+            return PerReplica([_rows(column, name, *bounds) for bounds in cuts[size][1]], cuts[size][0], is_batch=True)
 
         pieces = self._map_columns(split_column, _check_can_be_shared, batch, _TOP)
         if not lengths:
@@ -79,18 +65,12 @@ class Splitter:
         """One distributed batch, of a batch for each replica. The last replicas may have none."""
         idle = self.replicas - len(batches)
         empty = (
-            self._map_columns(lambda column, name: _rows(column, name, 0, 0), None, batches[0], _TOP)
-            if idle
-            else None
+            self._map_columns(lambda column, name: _rows(column, name, 0, 0), None, batches[0], _TOP) if idle else None
         )
         counts = (*map(self._count, batches), *[0] * idle)
 
         def join(parts: list[Any], is_top: bool = False) -> Any:
-            if (
-                nest.kind(parts[0])
-                and not self._is_column(parts[0], is_top)
-                and nest.difference(parts) is None
-            ):
+            if nest.kind(parts[0]) and not self._is_column(parts[0], is_top) and nest.difference(parts) is None:
                 return nest.map_together(join, parts)
             return PerReplica(parts, counts if any(counts) else None, is_batch=True)
 
@@ -102,19 +82,13 @@ class Splitter:
         return lengths[0] if lengths else 1
 
     def _map_columns(
-        self,
-        fn: Callable[[Any, str], Any],
-        check_other: Callable[[Any, str], None] | None,
-        value: Any,
-        name: str,
+        self, fn: Callable[[Any, str], Any], check_other: Callable[[Any, str], None] | None, value: Any, name: str
     ) -> Any:
         if self._is_column(value, is_top=name is _TOP):
             return fn(value, name)
         if nest.kind(value) and type(value) is not torch.nn.utils.rnn.PackedSequence:
             children = nest.entries(value).items()
-            mapped = {
-                key: self._map_columns(fn, check_other, child, f"{name}[{key!r}]") for key, child in children
-            }
+            mapped = {key: self._map_columns(fn, check_other, child, f"{name}[{key!r}]") for key, child in children}
             return nest.rebuild(value, mapped)
         if check_other is not None:
             check_other(value, name)

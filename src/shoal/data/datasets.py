@@ -37,19 +37,11 @@ class InputContext:
 class DistributedDataset(ClientOnly):
     """Yields what `strategy.run` takes. Each iteration is a new one of the source, so it reshuffles as that does."""
 
-    _not_in_a_step = (
-        "A distributed dataset is iterated outside strategy.run. Pass each batch in the args of run."
-    )
+    _not_in_a_step = "A distributed dataset is iterated outside strategy.run. Pass each batch in the args of run."
 
-    def __init__(
-        self, source: Iterable[Any], replicas: int, device: torch.device, *, is_global: bool
-    ) -> None:
-        if isinstance(source, str | bytes) or not (
-            hasattr(source, "__iter__") or hasattr(source, "__getitem__")
-        ):
-            raise TypeError(
-                f"A {type(source).__name__} is not an iterable of batches. Pass a DataLoader or a list."
-            )
+    def __init__(self, source: Iterable[Any], replicas: int, device: torch.device, *, is_global: bool) -> None:
+        if isinstance(source, str | bytes) or not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
+            raise TypeError(f"A {type(source).__name__} is not an iterable of batches. Pass a DataLoader or a list.")
         self._source, self._replicas, self._device, self._is_global = source, replicas, device, is_global
         self._is_used_up = False
 

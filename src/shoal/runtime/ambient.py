@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from operator import call
 from typing import Any
@@ -13,23 +13,20 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal import torch_internals
 
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""How to read it, and how to write it."""
 
-def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+
+def _attribute(owner: object, name: str) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 def _set_deterministic(enabled: bool) -> None:
-    torch.use_deterministic_algorithms(
-        enabled, warn_only=torch.is_deterministic_algorithms_warn_only_enabled()
-    )
+    torch.use_deterministic_algorithms(enabled, warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
 
 
 def _set_warn_only(enabled: bool) -> None:
     torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=enabled)
-
-
-def _read_environment() -> dict[bytes, bytes]:
-    return dict(os.environb._data)  # type: ignore[attr-defined]  # Going through the mapping takes 50 times as long.
 
 
 def _write_environment(variables: dict[bytes, bytes]) -> None:
@@ -38,7 +35,7 @@ def _write_environment(variables: dict[bytes, bytes]) -> None:
     os.environb.update(variables)
 
 
-_GENERAL = [
+_GENERAL: list[Setting] = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),  # Sums round differently on other numbers of threads.
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -47,59 +44,67 @@ _GENERAL = [
     (torch_internals.only_warns_of_nondeterminism, _set_warn_only),
     torch_internals.CPU_MATMUL_PRECISION,
     *torch_internals.KERNEL_CHOICES,
-    (os.getcwd, os.chdir),
-    (_read_environment, _write_environment),
     # A hook that a step registers must not take the key of one that the client registered.
     _attribute(RemovableHandle, "next_id"),
+    (os.getcwd, os.chdir),
+    (vars(os.environb)["_data"].copy, _write_environment),  # The mapping itself decodes as it copies, slowly.
 ]
-_CUDA = [
+_CUDA: list[Setting] = [
     _attribute(torch.backends.cuda.matmul, "fp32_precision"),
     _attribute(torch.backends.cudnn, "benchmark"),
     _attribute(torch.backends.cudnn, "deterministic"),
     _attribute(torch.backends.cudnn, "enabled"),
     _attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
 ]
+_NO_BLOCK = nullcontext()
 
 
 class Surroundings:
-    """Reads or repeats the settings that matter on some kinds of device."""
+    """Reads the settings that matter on some kinds of device on the client, and repeats them on a helper."""
 
     def __init__(self, kinds: set[str]) -> None:
         self._kinds = sorted(kinds | {"cpu"})
         self._settings = _GENERAL + (_CUDA if "cuda" in kinds else [])
         self._readers = [read for read, _ in self._settings]
-        self._last: tuple[Any, bytes] = None, b""
+        self._values: list[Any] = []
+        self._blocks: tuple[Any, ...] = ()
 
-    def describe(self) -> bytes:
-        """What is in force now."""
-        if (ambient := self._read()) != self._last[0]:
-            self._last = ambient, pickle.dumps(ambient)
-        return self._last[1]
+    def changes(self) -> bytes | None:
+        """What is in force now, unless it is the same as at the last call."""
+        values, blocks = list(map(call, self._readers)), self._read_blocks()
+        if values == self._values and blocks == self._blocks:
+            return None
+        self._values, self._blocks = values, blocks
+        return pickle.dumps((values, blocks))
 
-    def _read(self) -> tuple[Any, ...]:
-        autocast = [
-            (kind, torch.get_autocast_dtype(kind)) for kind in self._kinds if torch.is_autocast_enabled(kind)
-        ]
+    def take(self, changes: bytes) -> None:
+        """Takes what `changes` returned."""
+        self._values, self._blocks = pickle.loads(changes)
+        self.enforce()
+
+    def enforce(self) -> None:
+        """Puts the client's settings in force, whatever a step has done to them."""
+        if self._values and list(map(call, self._readers)) != self._values:
+            for (read, write), value in zip(self._settings, self._values, strict=True):
+                if read() != value:
+                    write(value)
+
+    def blocks(self) -> AbstractContextManager[Any]:
+        """Enters the `with` blocks that the client is in."""
+        if not any(self._blocks):
+            return _NO_BLOCK
+        (inference, autocast, default_device), stack = self._blocks, ExitStack()
+        if inference:
+            stack.enter_context(torch.inference_mode())
+        for kind, dtype in autocast:
+            stack.enter_context(torch.autocast(kind, dtype))
+        if default_device:
+            stack.enter_context(default_device)
+        return stack
+
+    def _read_blocks(self) -> tuple[Any, ...]:
+        autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in filter(torch.is_autocast_enabled, self._kinds)]
         if autocast:
             torch.clear_autocast_cache()  # It holds casts of weights that an earlier step has since updated.
         default_device = torch.get_default_device() if torch_internals.has_torch_function_mode() else None
-        return list(map(call, self._readers)), torch.is_inference_mode_enabled(), autocast, default_device
-
-    def repeat(self, description: bytes) -> ExitStack | None:
-        """Puts in force what `describe` returned. The result, if any, must be closed after the call."""
-        if description != self._last[1]:
-            self._last = pickle.loads(description), description
-        values, inference, autocast, default_device = self._last[0]
-        stack = None
-        if inference or autocast or default_device:
-            stack = ExitStack()
-            stack.enter_context(torch.inference_mode(inference))
-            for kind, dtype in autocast:
-                stack.enter_context(torch.autocast(kind, dtype))
-            if default_device:
-                stack.enter_context(default_device)
-        if list(map(call, self._readers)) != values:
-            for (read, write), value in zip(self._settings, values, strict=True):
-                if read() != value:
-                    write(value)
-        return stack
+        return torch.is_inference_mode_enabled(), autocast, default_device

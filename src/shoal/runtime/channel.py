@@ -48,9 +48,7 @@ class Channel:
         except RuntimeError:
             self._read_into(None, sum(sizes))
             advice = "Use fewer replicas, or a smaller model or batch."
-            return Message(
-                kind, b"", (), MemoryError(f"No memory is left for {sum(sizes):,} bytes. {advice}")
-            )
+            return Message(kind, b"", (), MemoryError(f"No memory is left for {sum(sizes):,} bytes. {advice}"))
         for blob, size in zip(blobs, sizes, strict=True):
             self._read_into(view_bytes(blob, blob.data_ptr(), size), size)
         return Message(kind, body, blobs)

@@ -39,9 +39,7 @@ def resolve_devices(devices: Iterable[DeviceLike] | DeviceLike | None) -> list[t
     if isinstance(devices, str | torch.device):
         devices = str(devices).split(",")
     if devices is not None and not isinstance(devices, Iterable):
-        raise TypeError(
-            f"devices={devices!r} is not a list of names. Write, for example, ['cpu:0', 'cpu:1']."
-        )
+        raise TypeError(f"devices={devices!r} is not a list of names. Write, for example, ['cpu:0', 'cpu:1'].")
     return [resolve_device(device) for device in devices or ()] or accelerators() or [CPU]
 
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import resource
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,9 +32,7 @@ class Draft:
 
     def new_storage(self) -> torch.UntypedStorage:
         """A storage on the draft."""
-        view = torch.frombuffer(
-            self._mapping, dtype=torch.uint8, count=self.stored.nbytes, offset=self._offset
-        )
+        view = torch.frombuffer(self._mapping, dtype=torch.uint8, count=self.stored.nbytes, offset=self._offset)
         return view.untyped_storage()
 
     def is_written(self) -> bool:
@@ -41,9 +40,7 @@ class Draft:
         if not can_see_writes():
             return True
         faults = _count_faults()
-        if (
-            faults != self._faults_when_clean
-        ):  # A first write to a page is a fault, and a steady step has none.
+        if faults != self._faults_when_clean:  # A first write to a page is a fault, and a steady step has none.
             if _has_own_pages(self.address, self._pages):
                 return True
             self._faults_when_clean = faults
@@ -58,9 +55,7 @@ class Draft:
 def can_see_writes() -> bool:
     """Tries it out, since sandboxes imitate only part of Linux."""
     with open(create_anonymous_memory(mmap.PAGESIZE), "r+b") as file:
-        shared, private = (
-            mmap.mmap(file.fileno(), 0, flags) for flags in (mmap.MAP_SHARED, mmap.MAP_PRIVATE)
-        )
+        shared, private = (mmap.mmap(file.fileno(), 0, flags) for flags in (mmap.MAP_SHARED, mmap.MAP_PRIVATE))
     address = np.frombuffer(private, np.uint8).ctypes.data
     try:
         shared[0] = private[0] + 1
@@ -69,6 +64,14 @@ def can_see_writes() -> bool:
         return is_clean and _count_faults() > faults and _has_own_pages(address, 1)
     except OSError:
         return False
+
+
+def private_file_mappings() -> list[range]:
+    """The addresses at which this process has mapped files copy-on-write, where Linux tells."""
+    maps = Path("/proc/self/maps")
+    rows = map(bytes.split, maps.read_bytes().splitlines() if maps.exists() else ())
+    spans = (row[0].split(b"-") for row in rows if row[1].endswith(b"p") and row[4] != b"0")
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
 
 
 def _count_faults() -> int:

@@ -43,9 +43,7 @@ def frozen_timeout() -> float:
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise ValueError(
-        f"SHOAL_HEARTBEAT_TIMEOUT={text!r} is not a positive number of seconds. Write 30, for example."
-    )
+    raise ValueError(f"SHOAL_HEARTBEAT_TIMEOUT={text!r} is not a positive number of seconds. Write 30, for example.")
 
 
 class HelperProcess:

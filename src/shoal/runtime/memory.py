@@ -52,11 +52,7 @@ def whole_storage(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def on_storage(
-    storage: torch.UntypedStorage,
-    dtype: torch.dtype,
-    offset: int,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
 ) -> torch.Tensor:
     """A tensor that views `storage`."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)

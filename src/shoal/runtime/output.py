@@ -11,17 +11,7 @@ from typing import Any
 
 Send = Callable[[bytes], None]
 
-_LOG_FIELDS = (
-    "name",
-    "levelno",
-    "levelname",
-    "pathname",
-    "filename",
-    "module",
-    "lineno",
-    "funcName",
-    "process",
-)
+_LOG_FIELDS = ("name", "levelno", "levelname", "pathname", "filename", "module", "lineno", "funcName", "process")
 _warned: dict[Any, Any] = {}
 
 
@@ -51,9 +41,7 @@ class _ForwardedStream(io.TextIOBase):
 def forward_output(send: Send) -> None:
     """On a helper: passes all that Python prints, logs or warns to `send`."""
 
-    def forward_warning(
-        message: Warning | str, category: type[Warning], file: str, line: int, *_: object
-    ) -> None:
+    def forward_warning(message: Warning | str, category: type[Warning], file: str, line: int, *_: object) -> None:
         # The client may not know a class that the step defined.
         importable = next(cls for cls in category.__mro__ if _is_importable(cls))
         send(pickle.dumps(("warning", (str(message), importable, file, line))))

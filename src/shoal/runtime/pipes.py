@@ -11,12 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol, final
 
-from shoal.runtime.shared_memory import (
-    SEMAPHORE_BYTES,
-    Semaphore,
-    create_anonymous_memory,
-    has_anonymous_memory,
-)
+from shoal.runtime.shared_memory import SEMAPHORE_BYTES, Semaphore, create_anonymous_memory, has_anonymous_memory
 from shoal.runtime.waiting import TICK, Patience
 
 _CHUNK = 256 << 10
@@ -65,8 +60,7 @@ class RingPipe:
         memory = mmap.mmap(descriptor, 0)
         os.close(descriptor)
         semaphores = [
-            Semaphore(_address_of(memory) + 2 * _RING + position * SEMAPHORE_BYTES, patience)
-            for position in range(4)
+            Semaphore(_address_of(memory) + 2 * _RING + position * SEMAPHORE_BYTES, patience) for position in range(4)
         ]
         self._sent, self._room = semaphores[2 * side : 2 * side + 2]
         self._arrived, self._consumed = semaphores[2 - 2 * side : 4 - 2 * side]
@@ -129,7 +123,8 @@ class SocketPipe:
         self._socket.close()
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
-        for piece in map(memoryview, pieces):
+        for whole in pieces:
+            piece = memoryview(whole)
             while piece:
                 try:
                     piece = piece[self._socket.send(piece) :]

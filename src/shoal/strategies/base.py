@@ -50,16 +50,12 @@ class ValueContext:
 class Strategy(ClientOnly, ABC):
     """Says where a training step runs. Leaving a `with` block on it closes it."""
 
-    _not_in_a_step = (
-        "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
-    )
+    _not_in_a_step = "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
     _is_default = _stores_variables_once = False
     _driver: Driver
     _running_thread: int | None = None
 
-    def __init__(
-        self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0
-    ) -> None:
+    def __init__(self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0) -> None:
         self._devices, self._device = tuple(devices), devices[rank]
         self._loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
         self._placement = Placement(self._device)
@@ -102,9 +98,7 @@ class Strategy(ClientOnly, ABC):
         with scope.in_scope(self), self._placement.placing():
             yield self
 
-    def run(
-        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
         """Calls `fn` on every replica, and returns their results, detached.
 
         Each replica gets its own part of a distributed argument, and its own copy of everything else that `fn`
@@ -123,9 +117,7 @@ class Strategy(ClientOnly, ABC):
             )
         self._check_is_not_under_another("run")
         if not callable(fn):
-            raise TypeError(
-                f"run needs a function, and got a {type(fn).__name__}. Write run(step, args=(batch,))."
-            )
+            raise TypeError(f"run needs a function, and got a {type(fn).__name__}. Write run(step, args=(batch,)).")
         args, kwargs = check_arguments(args, kwargs)
         with one_step_at_a_time:
             try:
@@ -166,14 +158,10 @@ class Strategy(ClientOnly, ABC):
         self._check_is_cross_replica("distribute_dataset")
         return DistributedDataset(batches, len(self._devices), self._device, is_global=True)
 
-    def distribute_datasets_from_function(
-        self, fn: Callable[[InputContext], Iterable[Any]]
-    ) -> DistributedDataset:
+    def distribute_datasets_from_function(self, fn: Callable[[InputContext], Iterable[Any]]) -> DistributedDataset:
         """Calls `fn` once on each client for an iterable of per-replica batches, which its replicas take in turn."""
         self._check_is_cross_replica("distribute_datasets_from_function")
-        batches = fn(
-            InputContext(num_input_pipelines=1, input_pipeline_id=0, num_replicas_in_sync=len(self._devices))
-        )
+        batches = fn(InputContext(num_input_pipelines=1, input_pipeline_id=0, num_replicas_in_sync=len(self._devices)))
         return DistributedDataset(batches, len(self._devices), self._device, is_global=False)
 
     def distribute_values_from_function(self, fn: Callable[[ValueContext], Any]) -> Any:
@@ -214,9 +202,7 @@ class Strategy(ClientOnly, ABC):
         """The `state_dict` of a model, an optimizer or the like: a whole copy, of plain tensors on the CPU."""
         self._check_is_cross_replica("state_dict")
         if not hasattr(obj, "state_dict"):
-            raise TypeError(
-                f"A {type(obj).__name__} has no state_dict. Pass a module, an optimizer or a scheduler."
-            )
+            raise TypeError(f"A {type(obj).__name__} has no state_dict. Pass a module, an optimizer or a scheduler.")
         state = obj.state_dict()
         tensors = (leaf for leaf in nest.leaves(state) if isinstance(leaf, torch.Tensor))
         return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
@@ -237,10 +223,7 @@ class Strategy(ClientOnly, ABC):
         return self
 
     def __repr__(self) -> str:
-        names = [
-            f"cpu:{rank}" if device.type == "cpu" else str(device)
-            for rank, device in enumerate(self._devices)
-        ]
+        names = [f"cpu:{rank}" if device.type == "cpu" else str(device) for rank, device in enumerate(self._devices)]
         return f"{type(self).__name__}({names})"
 
     def _has_created(self, value: object) -> bool:
@@ -259,20 +242,12 @@ class Strategy(ClientOnly, ABC):
             raise RuntimeError(f"{self!r} has been closed. Build a new strategy: it adopts existing models.")
 
     def _check_is_not_under_another(self, method: str) -> None:
-        if (
-            (current := scope.current_strategy()) is not None
-            and current is not self
-            and not current._is_default
-        ):
-            raise RuntimeError(
-                f"{self!r}.{method} was called under {current!r}. Leave that strategy's scope first."
-            )
+        if (current := scope.current_strategy()) is not None and current is not self and not current._is_default:
+            raise RuntimeError(f"{self!r}.{method} was called under {current!r}. Leave that strategy's scope first.")
 
     def _check_is_cross_replica(self, method: str, instead: str | None = None) -> None:
         if scope.current_replica() is not None:
             fix = (
-                f"Inside a step, use shoal.get_replica_context().{instead}."
-                if instead
-                else "Call it from the script."
+                f"Inside a step, use shoal.get_replica_context().{instead}." if instead else "Call it from the script."
             )
             raise RuntimeError(f"strategy.{method} belongs outside strategy.run, or in a merge_call. {fix}")

@@ -37,9 +37,7 @@ from shoal.values.per_replica import Counts
 is_helper_process = False
 
 
-def local_driver(
-    strategy: Strategy, devices: list[torch.device], cross_device_ops: CrossDeviceOps | None
-) -> Driver:
+def local_driver(strategy: Strategy, devices: list[torch.device], cross_device_ops: CrossDeviceOps | None) -> Driver:
     """The driver for a replica on each of these devices."""
     if not isinstance(cross_device_ops, CrossDeviceOps | None):
         raise TypeError(
@@ -67,18 +65,16 @@ class Client:
         self._setup, self._device, self._size = setup, setup.devices[0], len(setup.devices)
         self._has_accelerators = any(device.type != "cpu" for device in setup.devices)
         self._strategy = weakref.ref(strategy)
-        self._surroundings = Surroundings({device.type for device in setup.devices})
         self._seeds, self._serials, self._heap = SeedSequence(self._size), itertools.count(), Heap()
         self._loss: UnavailableError | None = None
         self._sender: Sender
+        self._surroundings: Surroundings
         self._participant: Participant | None = None
         self._call: Call
         self._on_read: list[tuple[Any, list[torch.Tensor]]] = []
         """The on-read variables that the running step reaches, with their copies from before it."""
 
-    def run(
-        self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def run(self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """See `Strategy.run`."""
         if self._loss is not None:
             raise UnavailableError(str(self._loss))
@@ -119,15 +115,14 @@ class Client:
         make_current(self._device)
         with _ConnectionGuard():
             group = self._crew.group()
+        self._surroundings = Surroundings({device.type for device in self._setup.devices})
         self._sender = Sender(local_objects(strategy, self._device), self._device, one_step_at_a_time)
         self._participant = Participant(
             group, self._sender.graph, self._heap, is_central=strategy._stores_variables_once
         )
         return self._participant
 
-    def _run(
-        self, strategy: Strategy, me: Participant, step: Any, arguments: Arguments, counts: Counts
-    ) -> Any:
+    def _run(self, strategy: Strategy, me: Participant, step: Any, arguments: Arguments, counts: Counts) -> Any:
         roots = self._sender.roots(arguments.captured)
         self._crew.group().begin()
         reach, copies, (fn, args, kwargs) = self._dispatch(me, roots, step, arguments, counts)
@@ -178,8 +173,7 @@ class Client:
 
         place = partial(_ToDevice, self._device) if self._has_accelerators else _as_it_is
         encoded = [
-            self._sender.encode((part(rank, place), copies[rank], cached), reach)
-            for rank in range(1, self._size)
+            self._sender.encode((part(rank, place), copies[rank], cached), reach) for rank in range(1, self._size)
         ]
         mine = part(0, partial(to_device, device=self._device))
         self._call = Call(
@@ -187,7 +181,6 @@ class Client:
             [node.handle for node in reach.roots if node.is_sent],
             counts,
             self._seeds.next(),
-            self._surroundings.describe(),
             scope.state.defers_gradients,
             has_new_objects,
         )
@@ -216,6 +209,8 @@ class Client:
         return copies, None if cache is None else [cache[id(v)] for v in variables if id(v) in cache]
 
     def _send_update(self, reach: Reach) -> bool:
+        if (settings := self._surroundings.changes()) is not None:
+            self._crew.broadcast(Order.SETTINGS, settings)
         if (update := self._sender.take_update(reach)) is None:
             return False
         imports = (list(map(os.path.abspath, sys.path)), sys.argv) if update.has_new_objects else None
@@ -260,17 +255,13 @@ class Client:
             self._crew.broadcast(Order.RESET)
             self._participant = None
         elif me.effects is not None and me.reach is not None:
-            self._sender.repair(
-                me.effects, me.reach, [handle for failure in failures for handle in failure.changed]
-            )
+            self._sender.repair(me.effects, me.reach, [handle for failure in failures for handle in failure.changed])
         if not isinstance(error, Aborted):
             if isinstance(error, Exception) and not isinstance(error, MismatchError):
                 error.add_note(f"Raised on replica 0 ({self._device}).")
             raise error
         causes = (failure.error for failure in failures if failure.error is not None)
-        raise (
-            next(causes, None) or shield.pending or RuntimeError("The step went on after it had failed.")
-        ) from None
+        raise (next(causes, None) or shield.pending or RuntimeError("The step went on after it had failed.")) from None
 
 
 class _Broken(BaseException):

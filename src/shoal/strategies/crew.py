@@ -17,9 +17,7 @@ from shoal.runtime.interrupts import shield
 from shoal.runtime.waiting import TICK, Patience
 from shoal.strategies.protocol import Report, Setup
 
-_GRACE = (
-    0.25  # Seconds in which a replica may stop by itself, perhaps with a better error, before it is aborted.
-)
+_GRACE = 0.25  # Seconds in which a replica may stop by itself, perhaps with a better error, before it is aborted.
 
 
 class Abandoned(KeyboardInterrupt):
@@ -57,9 +55,7 @@ class Crew:
                 channel.send(0, pickle.dumps((rank, self._setup)))
             links = [helper.link for helper in self._helpers]
             setup = self._setup
-            self._group = connect(
-                Star(0, links, self._patience), setup.devices, setup.engine, setup.cross_device_ops
-            )
+            self._group = connect(Star(0, links, self._patience), setup.devices, setup.engine, setup.cross_device_ops)
         return self._group
 
     def set_in_call(self, in_call: bool) -> None:

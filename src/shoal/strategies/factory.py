@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from shoal.collectives.cross_device_ops import (
     CrossDeviceOps,
@@ -18,6 +18,8 @@ from shoal.strategies.central_storage import CentralStorageStrategy
 from shoal.strategies.default import default_strategy
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.one_device import OneDeviceStrategy
+
+T = TypeVar("T")
 
 _ALGORITHMS: dict[str, type[CrossDeviceOps]] = {
     "nccl": NcclAllReduce,
@@ -40,9 +42,7 @@ class _Options:
 
     def one_device(self) -> str:
         if (self._num_gpus or 0) > 1:
-            raise ValueError(
-                f"'{self._name}' uses one device, and num_gpus is {self._num_gpus}. Use 'mirrored'."
-            )
+            raise ValueError(f"'{self._name}' uses one device, and num_gpus is {self._num_gpus}. Use 'mirrored'.")
         return self.devices(1)[0]
 
     def cross_device_ops(self) -> CrossDeviceOps | None:
@@ -54,9 +54,7 @@ class _Options:
 
     def check_none_is_left(self) -> None:
         if self._all_reduce_alg is not None:
-            raise ValueError(
-                f"all_reduce_alg={self._all_reduce_alg!r} does not apply to '{self._name}'. Leave it out."
-            )
+            raise ValueError(f"all_reduce_alg={self._all_reduce_alg!r} does not apply to '{self._name}'. Leave it out.")
         if self._num_packs != 1:
             raise ValueError(
                 f"num_packs={self._num_packs!r} applies only to 'mirrored' with an all_reduce_alg. "
@@ -97,14 +95,10 @@ def get_distribution_strategy(
     return build(*arguments)
 
 
-def recipe_for(
-    name: str, num_gpus: int | None, all_reduce_alg: str | None, num_packs: int, cpus: int = 1
-) -> Recipe:
+def recipe_for(name: str, num_gpus: int | None, all_reduce_alg: str | None, num_packs: int, cpus: int = 1) -> Recipe:
     """Checks the factory's options without looking for the devices. With no GPU there are `cpus` replicas."""
     if num_gpus is not None and (type(num_gpus) is not int or num_gpus < 0):
-        raise ValueError(
-            f"num_gpus={num_gpus!r} is not valid. Give a whole number, 0 for the CPU, or None for all."
-        )
+        raise ValueError(f"num_gpus={num_gpus!r} is not valid. Give a whole number, 0 for the CPU, or None for all.")
     options = _Options(name, num_gpus, all_reduce_alg, num_packs)
     recipe = _look_up("distribution_strategy", name, _RECIPES)(options, cpus)
     options.check_none_is_left()
@@ -116,12 +110,10 @@ def get_strategy_scope(strategy: Strategy | None) -> AbstractContextManager[Any]
     return nullcontext() if strategy is None else strategy.scope()
 
 
-def _look_up(option: str, name: object, table: dict[str, Any]) -> Any:
+def _look_up(option: str, name: object, table: dict[str, T]) -> T:
     key = str(name).strip().lower().replace("-", "_")
     if key not in table:
         near = difflib.get_close_matches(key, table, n=1)
         hint = f"Did you mean {near[0]!r}? " if near else ""
-        raise ValueError(
-            f"{option}={name!r} is unknown. {hint}The choices are {', '.join(map(repr, table))}."
-        )
+        raise ValueError(f"{option}={name!r} is unknown. {hint}The choices are {', '.join(map(repr, table))}.")
     return table[key]

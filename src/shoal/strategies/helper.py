@@ -84,6 +84,8 @@ class Helper:
             finally:
                 del message
                 self._me.end()
+            with suppress(OSError):  # The client's working directory may have been deleted.
+                self._surroundings.enforce()
 
     def _forget_everything(self) -> None:
         self._receiver = Receiver(local_objects(self._strategy, self._device), self._device)
@@ -107,6 +109,8 @@ class Helper:
         if order.kind == Order.RESET:
             self._forget_everything()
             has_dropped_much = True
+        elif order.kind == Order.SETTINGS:
+            self._surroundings.take(order.body)
         elif order.kind == Order.RELEASE:
             freed, kept, imports = marshal.loads(order.body)
             has_dropped_much = self._receiver.release(freed, kept)
@@ -136,7 +140,7 @@ class Helper:
 
     def _run(self, message: Message) -> Encoded:
         call, reach, copies, (fn, args, kwargs) = self._load(message)
-        with self._surroundings.repeat(call.ambient) or nullcontext():
+        with self._surroundings.blocks():
             self._me.begin(self._strategy, call, self._merge)
             self._me.resume(call, reach, copies)
             return self._pause(END_OF_STEP, shield.exposed(fn, args, kwargs))
@@ -156,7 +160,8 @@ class Helper:
             encoded = self._receiver.encode((result, copies))
         except Exception as error:
             raise TypeError(
-                f"The step's result cannot be sent to the client: {error}. Return tensors, numbers, strings, or nests of them."
+                f"The step's result cannot be sent to the client: {error}. "
+                "Return tensors, numbers, strings, or nests of them."
             ) from error
         sys.stdout.flush()
         sys.stderr.flush()
@@ -194,10 +199,7 @@ class Helper:
 
     def _send(self, kind: Report, body: bytes = b"", blobs: Sequence[memoryview] = ()) -> None:
         # A step's own threads may print too, and only the main thread can be interrupted.
-        with (
-            shield if threading.current_thread() is threading.main_thread() else nullcontext(),
-            self._sending,
-        ):
+        with shield if threading.current_thread() is threading.main_thread() else nullcontext(), self._sending:
             self._channel.send(kind, body, blobs)
 
     def _on_tick(self) -> None:

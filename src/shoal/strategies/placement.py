@@ -39,18 +39,14 @@ class Placement:
     def has_placed(self, value: object) -> bool:
         """Whether `value` is a parameter or buffer of a module that was built under `placing`."""
         modules = self._placed.values()
-        return any(
-            value is own for module in modules for own in (*module.parameters(False), *module.buffers(False))
-        )
+        return any(value is own for module in modules for own in (*module.parameters(False), *module.buffers(False)))
 
     def adopt(self, owner: Any, *_: object) -> None:
         """Moves a module or an optimizer that was built elsewhere."""
         if isinstance(owner, torch.nn.Module):
             owner.to(self._device)
         elif owner.state:
-            owner.load_state_dict(
-                owner.state_dict()
-            )  # This puts each parameter's state where the parameter is.
+            owner.load_state_dict(owner.state_dict())  # This puts each parameter's state where the parameter is.
 
     def adopting(self) -> ExitStack:
         """A block in which each module that is called, and each optimizer that steps, is adopted."""

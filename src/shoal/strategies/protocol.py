@@ -25,6 +25,8 @@ class Order(IntEnum):
     """The function of a `merge_call` has failed."""
     RESET = 4
     """Forget every object."""
+    SETTINGS = 5
+    """What surrounds the client's calls has changed."""
 
 
 class Report(IntEnum):
@@ -54,7 +56,6 @@ class Call(NamedTuple):
     roots: list[int]
     counts: Counts
     seeds: Seeds
-    ambient: bytes
     defers_gradients: bool
     starts_together: bool
     """New objects came with it, and no replica may start unless all could load them."""

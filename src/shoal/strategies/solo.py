@@ -32,9 +32,7 @@ class SoloDriver:
         """The replica's context."""
         return ReplicaContext(strategy, self._group, (1,), strategy.loss_reduction, partial(_merge, strategy))
 
-    def run(
-        self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def run(self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """See `Strategy.run`."""
         if Arguments([("args", args), ("kwargs", kwargs)], 1).distributed:
             args, kwargs = part_for(0, (args, kwargs), (1,), partial(to_device, device=self._device))

@@ -28,13 +28,11 @@ def find_written(modules: list[torch.nn.Module], graph: Graph) -> Written:
                 if seen.get(name) is not buffer:
                     written.append((position, name, True))
                 elif isinstance(node := graph.find_id(id(buffer)), TensorNode) and node.is_written():
-                    written.append((position, name, node.has_moved() or not memory.is_ordinary(buffer)))
+                    written.append((position, name, node.has_moved() or not memory.is_ordinary(node.get())))
     return written
 
 
-def synchronise(
-    modules: list[torch.nn.Module], all_written: Iterable[Written], replica: ReplicaContext
-) -> None:
+def synchronise(modules: list[torch.nn.Module], all_written: Iterable[Written], replica: ReplicaContext) -> None:
     """Every replica calls this, with what `find_written` gave on each."""
     is_replaced: dict[tuple[int, str], bool] = {}
     for written in all_written:
@@ -45,16 +43,12 @@ def synchronise(
     copied: dict[int, torch.Tensor] = {}
     for (position, name), replaced in sorted(is_replaced.items()):
         buffers = getattr(modules[position], torch_internals.BUFFERS)
-        is_statistic = name in _STATISTICS and isinstance(
-            modules[position], torch_internals.NORMALIZATION_LAYER
-        )
+        is_statistic = name in _STATISTICS and isinstance(modules[position], torch_internals.NORMALIZATION_LAYER)
         if replaced:
             buffers[name] = _replacement(buffers.get(name), is_statistic, first, replica)
         else:
             (averaged if is_statistic else copied)[id(buffers[name])] = buffers[name]
-    _in_one_piece(
-        averaged.values(), lambda joined: replica.group.sum_into(_CALL, joined, joined, replica.share)
-    )
+    _in_one_piece(averaged.values(), lambda joined: replica.group.sum_into(_CALL, joined, joined, replica.share))
     _in_one_piece(copied.values(), lambda joined: replica.group.broadcast(_CALL, joined, first))
 
 
@@ -69,9 +63,7 @@ def _replacement(buffer: Any, is_statistic: bool, first: int, replica: ReplicaCo
 def _in_one_piece(buffers: Iterable[torch.Tensor], combine: Any) -> None:
     by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
     for buffer in buffers:
-        by_dtype.setdefault(buffer.dtype, []).append(
-            buffer.data
-        )  # A graph that is still held may have saved it.
+        by_dtype.setdefault(buffer.dtype, []).append(buffer.data)  # A graph that is still held may have saved it.
     for alike in by_dtype.values():
         joined = torch.cat([buffer.reshape(-1) for buffer in alike])
         combine(joined)

@@ -30,7 +30,7 @@ def is_worth_it(table: torch.Tensor, ids: torch.Tensor) -> bool:
     )
 
 
-class Lookup(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):
     """An embedding whose gradient is sparse whenever `wants_rows(table)` says so."""
 
     @staticmethod
@@ -48,6 +48,9 @@ class Lookup(torch.autograd.Function):
         is_sparse = not torch.is_grad_enabled() and wants_rows(table_id)
         backward = torch.ops.aten.embedding_backward.default
         return backward(gradients[0], ctx.saved_tensors[0], rows, padding, False, is_sparse), None, None, None
+
+
+look_up: Callable[..., torch.Tensor] = _Lookup.apply
 
 
 class _Kept(NamedTuple):
@@ -70,11 +73,7 @@ def to_dense(table: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
     ):
         dense = torch.zeros(sparse.shape, dtype=sparse.dtype, device=sparse.device)
     else:
-        dense = (
-            kept.dense.index_fill_(0, kept.rows, 0)
-            if _state(kept.dense) == kept.state
-            else kept.dense.zero_()
-        )
+        dense = kept.dense.index_fill_(0, kept.rows, 0) if _state(kept.dense) == kept.state else kept.dense.zero_()
     (rows,), values = torch_internals.sparse_parts(sparse)
     dense.index_add_(0, rows, values)
     _kept[table] = _Kept(dense, rows, _state(dense))
@@ -84,9 +83,7 @@ def to_dense(table: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def only_reading(weights: list[torch.Tensor]) -> Iterator[None]:
     """A block for a stock optimizer. Its fused kernels ask to write to gradients, and then only read them."""
-    gradients = [
-        _kept[weight].dense for weight in weights if weight.nbytes >= COUNTED_FROM and weight in _kept
-    ]
+    gradients = [_kept[weight].dense for weight in weights if weight.nbytes >= COUNTED_FROM and weight in _kept]
     for gradient in gradients:
         _state(gradient)
     yield

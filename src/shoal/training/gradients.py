@@ -63,9 +63,7 @@ class Gradients:
     def backward(self, inventory: Inventory, run_backward: Callable[[], None]) -> None:
         """Runs one backward pass, and adds the global gradient to each weight's `.grad`."""
         weights = [weight for weight in objects(inventory.weights) if weight.requires_grad and weight.is_leaf]
-        stock = (
-            [_take_stock(weight) for weight in weights] if _deferred else [(w.grad, None) for w in weights]
-        )
+        stock = [_take_stock(weight) for weight in weights] if _deferred else [(w.grad, None) for w in weights]
         try:
             self.is_in_backward, self._as_rows = True, set()
             fresh = _fresh_gradients(weights, run_backward)
@@ -81,15 +79,11 @@ class Gradients:
                     weight.grad = shown = local if reduced is None else _add(reduced.clone(), local)
                     _deferred[weight] = _Deferred(reduced, local, id(shown), torch_internals.version(shown))
             return
-        for weight, (earlier, _), total in zip(
-            weights, stock, self._reduce(weights, fresh, scale), strict=True
-        ):
+        for weight, (earlier, _), total in zip(weights, stock, self._reduce(weights, fresh, scale), strict=True):
             if total is not None:
                 self._accumulate(weight, earlier, total)
 
-    def verify(
-        self, inventory: Inventory, weights: Sequence[torch.Tensor], extra: bytes = b""
-    ) -> list[bytes]:
+    def verify(self, inventory: Inventory, weights: Sequence[torch.Tensor], extra: bytes = b"") -> list[bytes]:
         """Raises unless every replica is about to step on the same gradients. Returns every replica's `extra`."""
         call = f"optimizer.step() on {len(weights)} weights"
         notes = self._group.meet(call, bytes(map(self._status, weights)) + extra)
@@ -98,9 +92,7 @@ class Gradients:
             raise RuntimeError(UNREDUCED)
         if self._group.is_uniform and (len(set(statuses)) > 1 or _UNKNOWN in statuses[0]):
             doubtful = [
-                w
-                for w, *seen in zip(weights, *statuses, strict=True)
-                if set(seen) not in ({_NONE}, {_REDUCED})
+                w for w, *seen in zip(weights, *statuses, strict=True) if set(seen) not in ({_NONE}, {_REDUCED})
             ]
             mine = [None if weight.grad is None else memory.digest(weight.grad) for weight in doubtful]
             for weight, *digests in zip(doubtful, *self._group.all_gather_objects(call, mine), strict=True):
@@ -133,9 +125,7 @@ class Gradients:
         for weight, new, form in zip(weights, fresh, map(max, *all_forms), strict=True):
             if form == _DENSE:
                 total = _dense_like(weight, new)
-                if (
-                    torch_internals.storage_address(total) in dense
-                ):  # Autograd may give two weights one tensor.
+                if torch_internals.storage_address(total) in dense:  # Autograd may give two weights one tensor.
                     total = total.clone()
                 dense[torch_internals.storage_address(total)] = total
                 totals.append(total)

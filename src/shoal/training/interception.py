@@ -5,11 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shoal import torch_internals
 from shoal.torch_internals import MEAN_REDUCTION, eagerly
@@ -26,7 +22,7 @@ class Interception:
     def __init__(self) -> None:
         register_optimizer_step_pre_hook(eagerly(_before_step))
         register_optimizer_step_post_hook(eagerly(_after_step))
-        places = [
+        places: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch.autograd, "backward", _reducing),
             (torch, "embedding", _keeping_rows),
             *((module, name, _weighting) for module, name in torch_internals.LOSS_KERNELS),
@@ -121,8 +117,7 @@ def _keeping_rows(embedding: Callable[..., torch.Tensor]) -> Callable[..., torch
             or not embeddings.is_worth_it(*args[:2])
         ):
             return embedding(*args, **kwargs)
-        rows: torch.Tensor = embeddings.Lookup.apply(*args[:3], _wants_rows)
-        return rows
+        return embeddings.look_up(*args[:3], _wants_rows)
 
     return row_keeping_embedding
 

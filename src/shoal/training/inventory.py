@@ -28,9 +28,7 @@ class Inventory:
         self.loose_state = [
             node
             for node in reach.visited
-            if type(node) is OrdinaryTensorNode
-            and node.scope is Scope.MANAGED
-            and node.storage.watch.keeps_its_size
+            if type(node) is OrdinaryTensorNode and node.scope is Scope.MANAGED and node.storage.watch.keeps_its_size
         ]
         """Optimizer state that the step refers to other than through its optimizer."""
 

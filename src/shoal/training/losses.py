@@ -63,9 +63,7 @@ def weighted_loss(
     """
     local = kernel(scores, target, class_weights, MEAN_REDUCTION, ignored, *rest)
     weight = float(_total_weight(target, class_weights, ignored))
-    fraction = _fraction(
-        replica, weight, class_weights is not None or weight != target.numel(), _classes(scores)
-    )
+    fraction = _fraction(replica, weight, class_weights is not None or weight != target.numel(), _classes(scores))
     if fraction is None:
         return local
     if not weight:  # The mean of nothing is NaN.
@@ -86,9 +84,7 @@ def compiled_weighted_loss(
     weight = _total_weight(target, class_weights, ignored)
     local = local.where(weight != 0, 0)
     is_uneven = weight.ne(target.numel()) | (class_weights is not None)
-    return _rejoin(
-        local, *torch.ops.shoal.globalise_loss(local.detach(), weight, is_uneven, _classes(scores))
-    )
+    return _rejoin(local, *torch.ops.shoal.globalise_loss(local.detach(), weight, is_uneven, _classes(scores)))
 
 
 @torch.library.custom_op("shoal::globalise_loss", mutates_args=())
@@ -130,9 +126,7 @@ def _fraction(replica: ReplicaContext, weight: float, is_uneven: bool, classes: 
 
 def _globalise(replica: ReplicaContext, local: torch.Tensor, fraction: float) -> tuple[torch.Tensor, float]:
     """The global value, and the factor for the gradient, which is going to be weighted by the replica's share."""
-    return replica.weighted_sum(
-        "a weighted loss", local, fraction, 0.0
-    ), fraction and fraction / replica.share
+    return replica.weighted_sum("a weighted loss", local, fraction, 0.0), fraction and fraction / replica.share
 
 
 def _rejoin(local: torch.Tensor, value: torch.Tensor, factor: torch.Tensor | float) -> torch.Tensor:

@@ -20,18 +20,14 @@ class Metrics:
     def __init__(self, metrics: list[Any], replica: ReplicaContext) -> None:
         self._replica = replica
         self._is_updating = False
-        wrapper = sys.modules[
-            "torchmetrics.wrappers.abstract"
-        ].WrapperMetric  # It updates the metrics inside it.
+        wrapper = sys.modules["torchmetrics.wrappers.abstract"].WrapperMetric  # It updates the metrics inside it.
         self._originals = []
         for metric in metrics:
             if metric._reductions and not isinstance(metric, wrapper):
                 # The variable inside `metric.update` is replaced, as the step may hold that function by itself.
                 cell = metric.update.__closure__[metric.update.__code__.co_freevars.index("update")]
                 self._originals.append((cell, cell.cell_contents))
-                cell.cell_contents = partial(
-                    torch_internals.eagerly(Metrics._update), self, metric, cell.cell_contents
-                )
+                cell.cell_contents = partial(torch_internals.eagerly(Metrics._update), self, metric, cell.cell_contents)
 
     def restore(self) -> None:
         """Gives the metrics their own `update` back."""
@@ -49,9 +45,7 @@ class Metrics:
                 kwargs["weight"] = self._replica.share
         self._is_updating = True
         try:
-            is_summed = all(
-                reduction is package.utilities.dim_zero_sum for reduction in metric._reductions.values()
-            )
+            is_summed = all(reduction is package.utilities.dim_zero_sum for reduction in metric._reductions.values())
             if is_summed and not metric.full_state_update:
                 self._add_up(metric, partial(update, *args, **kwargs))
             else:

@@ -24,7 +24,8 @@ Seeds = tuple[int, Origin, Origin]
 """One call's seed for PyTorch, and the origins for `random` and NumPy, which are slow to seed."""
 
 _reseedings: Counter[str] = Counter()
-_python: random.Random = random.random.__self__  # type: ignore[attr-defined]
+_numpy: Any = np.random
+_python: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 def generators() -> list[object]:
@@ -97,11 +98,11 @@ class Streams:
         self._saved = (
             generator.get_state(),
             self._switch_python(self._python),
-            np.random.get_bit_generator(),
+            _numpy.get_bit_generator(),
             on_device,
         )
         generator.manual_seed(seeds[0] + self._rank)
-        np.random.set_bit_generator(self._numpy)
+        _numpy.set_bit_generator(self._numpy)
 
     def stop(self) -> None:
         """Switches back, if `start` was called."""
@@ -109,7 +110,7 @@ class Streams:
             (on_cpu, python, numpy, on_device), self._saved = self._saved, ()
             torch.default_generator.set_state(on_cpu)
             self._python = self._switch_python(python)
-            np.random.set_bit_generator(numpy)
+            _numpy.set_bit_generator(numpy)
             if self._accelerator:
                 self._accelerator.set_rng_state(on_device, self._device)
 

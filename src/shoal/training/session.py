@@ -95,20 +95,14 @@ class Session:
         return {position: state for position, state in states if type(state) is SharedState}
 
     def _store_every_weight(self) -> None:
-        nodes = [
-            node
-            for node in self.inventory.weights
-            if type(node) is OrdinaryTensorNode and node.get() is not None
-        ]
+        nodes = [node for node in self.inventory.weights if type(node) is OrdinaryTensorNode and node.get() is not None]
         with torch_internals.no_torch_function():
             nodes = [node for node in nodes if node.get().numel()]
             self._store.settle(objects(nodes), [node.name for node in nodes])
 
     def _follow_first_replica(self) -> None:
         weights = [(node.is_written(), node.get()) for node in self.inventory.weights]
-        all_written = self.replica.group.meet(
-            "following the first replica", bytes(flag for flag, _ in weights)
-        )
+        all_written = self.replica.group.meet("following the first replica", bytes(flag for flag, _ in weights))
         for (_, weight), *written in zip(weights, *all_written, strict=True):
             if any(written) and memory.is_ordinary(weight) and memory.is_dense(weight):
                 self.replica.group.broadcast("following the first replica", memory.flat(weight.detach()))

@@ -49,9 +49,7 @@ class _Job:
         self.weight = self.target = weight
         self.options, self.state, self.is_split = options, state, False
         stride = weight.stride() if weight.is_cpu and not weight.grad.is_sparse else None
-        self.is_regular = (
-            stride == weight.grad.stride() and memory.is_dense(weight) if stride is not None else False
-        )
+        self.is_regular = stride == weight.grad.stride() and memory.is_dense(weight) if stride is not None else False
         """The weight, its gradient and its state are laid out alike, and densely."""
         for value in state.values():
             if _is_per_element(value) and (value.stride() != stride or value.shape != weight.shape):
@@ -104,16 +102,13 @@ class SplitUpdate:
         job.target = self._slice(home.detach(), rank)
         job.target.grad = self._slice(job.weight.grad, rank)
         job.state = {
-            key: self._slice(value, rank) if _is_per_element(value) else value
-            for key, value in job.state.items()
+            key: self._slice(value, rank) if _is_per_element(value) else value for key, value in job.state.items()
         }
 
     def _slice(self, dense: torch.Tensor, rank: int) -> torch.Tensor:
         count, replicas = dense.numel(), self._group.size
         start = count * rank // replicas
-        return dense.as_strided(
-            (count * (rank + 1) // replicas - start,), (1,), dense.storage_offset() + start
-        )
+        return dense.as_strided((count * (rank + 1) // replicas - start,), (1,), dense.storage_offset() + start)
 
     def _stand_in(self, jobs: Sequence[_Job], *, fuse: bool) -> optim.Optimizer:
         fuse = fuse and type(self._optimizer) in _FUSED
@@ -139,9 +134,7 @@ class SplitUpdate:
         ]
         if not homeless:
             return
-        likes = [
-            torch.empty_like(job.weight, dtype=job.state[key].dtype, device="meta") for job, key in homeless
-        ]
+        likes = [torch.empty_like(job.weight, dtype=job.state[key].dtype, device="meta") for job, key in homeless]
         homes: dict[_Job, dict[str, torch.Tensor]] = defaultdict(dict)
         for (job, key), home in zip(homeless, shared_like(self._group, _CALL, likes), strict=True):
             job.state[key] = self._slice(home, self._group.rank).copy_(job.state[key])
@@ -164,9 +157,7 @@ class SplitUpdate:
     def _publish(self, weights: Sequence[torch.Tensor]) -> None:
         """Gives every replica the slices that the others updated."""
         for weight in weights:
-            self._group.spread(
-                _CALL, [self._slice(weight.detach(), rank) for rank in range(self._group.size)]
-            )
+            self._group.spread(_CALL, [self._slice(weight.detach(), rank) for rank in range(self._group.size)])
 
 
 def _can_fuse(job: _Job) -> bool:

@@ -35,20 +35,14 @@ class _Running(NamedTuple):
 class Updates:
     """The optimizer steps of one call on one replica."""
 
-    def __init__(
-        self, replica: ReplicaContext, graph: Graph, gradients: Gradients, store: WeightStore
-    ) -> None:
+    def __init__(self, replica: ReplicaContext, graph: Graph, gradients: Gradients, store: WeightStore) -> None:
         self._replica, self._graph, self._gradients, self._store = replica, graph, gradients, store
         self._running: list[_Running] = []
 
-    def before_step(
-        self, inventory: Inventory, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any
-    ) -> HookResult:
+    def before_step(self, inventory: Inventory, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> HookResult:
         """Checks the gradients, and makes the update itself if it can split it."""
         known = inventory.weight_by_id
-        weights = [
-            weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in known
-        ]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in known]
         if not weights or any(running.optimizer is optimizer for running in self._running):
             # It is the step's own optimizer, or this is a subclass's call of super().step().
             self._running.append(_Running(optimizer, [], None))
@@ -62,12 +56,8 @@ class Updates:
         elif callable(closure):
             closure = self._checked_closure(closure, inventory, weights)
         with shield, torch_internals.no_torch_function():
-            was_read = self._agree(
-                inventory, optimizer, weights, has_gradients=takes_over or not callable(closure)
-            )
-            is_stock = (
-                type(optimizer).__module__.startswith("torch.optim.") and self._replica.group.is_uniform
-            )
+            was_read = self._agree(inventory, optimizer, weights, has_gradients=takes_over or not callable(closure))
+            is_stock = type(optimizer).__module__.startswith("torch.optim.") and self._replica.group.is_uniform
             if (is_stock or takes_over) and type(optimizer.state) is not SharedState:
                 optimizer.state = SharedState(optimizer.state)
             nodes = [known[id(weight)] for weight in weights] if is_stock and not was_read else []
@@ -140,17 +130,11 @@ class Updates:
         """An optimizer that branches on the loss must take the same branch everywhere."""
         if isinstance(loss, torch.Tensor):
             return self._replica.all_reduce(self._replica.loss_reduction, loss.detach())
-        return (
-            self._replica.all_reduce(self._replica.loss_reduction, loss).item()
-            if isinstance(loss, float)
-            else loss
-        )
+        return self._replica.all_reduce(self._replica.loss_reduction, loss).item() if isinstance(loss, float) else loss
 
 
 def _describe_options(optimizer: Optimizer) -> bytes:
     """The numbers in the optimizer's groups."""
-    options = [
-        value for group in optimizer.param_groups for value in (*group.values(), *group.get("betas", ()))
-    ]
+    options = [value for group in optimizer.param_groups for value in (*group.values(), *group.get("betas", ()))]
     numbers = [float(value) for value in options if isinstance(value, float)]
     return marshal.dumps(numbers + [value.tolist() for value in options if type(value) is torch.Tensor], 2)

@@ -6,6 +6,7 @@ store instead, so its result need not be sent to anyone.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -16,7 +17,7 @@ from shoal.errors import MismatchError
 from shoal.runtime import memory
 from shoal.runtime.drafts import can_see_writes
 from shoal.runtime.mirror.effects import explain_drift
-from shoal.runtime.mirror.writes import Watch, is_aliased_by_numpy, try_to_mark
+from shoal.runtime.mirror.writes import Watch, is_aliased_by_numpy
 
 _CLEAN, _WRITTEN, _ABSENT, _WRITTEN_OFTEN, _PRIVATE = range(5)  # The greatest on any replica decides.
 _OFTEN = 8  # Updates between writes by hand, below which the page faults cost more than the store saves.
@@ -30,6 +31,13 @@ class _Entry:
     store: object
     last_written: int = -_OFTEN
     is_evicted: bool = False
+
+
+class _Job(NamedTuple):
+    watch: Watch
+    weight: torch.Tensor
+    name: str
+    status: int
 
 
 class WeightStore:
@@ -54,14 +62,14 @@ class WeightStore:
         if not any(statuses):
             return [True] * len(weights)
         # Views of one storage are settled together.
-        jobs = {watch: job for watch, *job in zip(watches, weights, names, statuses, strict=True) if job[2]}
-        for watch, (weight, _, status) in jobs.items():
-            if status > _ABSENT and watch.draft is not None and _is_movable(weight, watch):
-                self._evict(weight, watch)
-        stored = {watch: job for watch, job in jobs.items() if job[2] <= _ABSENT}
-        if stored:
-            self._check_alike([(weight, name) for weight, name, _ in stored.values()])
-            self._store({watch: (weight, status) for watch, (weight, _, status) in stored.items()})
+        jobs = {job.watch: job for job in map(_Job, watches, weights, names, statuses) if job.status}.values()
+        for job in jobs:
+            if job.status > _ABSENT and job.watch.draft is not None and _is_movable(job.weight, job.watch):
+                job.watch.move_to_own_memory(job.weight.untyped_storage())
+                job.watch.entry = _Entry(self._token, is_evicted=True)
+        if stored := [job for job in jobs if job.status <= _ABSENT]:
+            self._check_alike(stored)
+            self._store(stored)
         return [status <= _ABSENT for status in statuses]
 
     def _status(self, weight: torch.Tensor, watch: Watch) -> int:
@@ -75,21 +83,19 @@ class WeightStore:
         entry.last_written = self._settlings
         return _WRITTEN_OFTEN if is_often else _WRITTEN
 
-    def _check_alike(self, named: list[tuple[torch.Tensor, str]]) -> None:
-        mine = [memory.digest(memory.whole_storage(weight.untyped_storage())) for weight, _ in named]
-        for (_, name), *digests in zip(named, *self._group.all_gather_objects(_CALL, mine), strict=True):
+    def _check_alike(self, jobs: list[_Job]) -> None:
+        mine = [memory.digest(memory.whole_storage(job.weight.untyped_storage())) for job in jobs]
+        for job, *digests in zip(jobs, *self._group.all_gather_objects(_CALL, mine), strict=True):
             if len(set(digests)) > 1:
-                raise MismatchError(explain_drift(name))
+                raise MismatchError(explain_drift(job.name))
 
-    def _store(self, jobs: dict[Watch, tuple[torch.Tensor, int]]) -> None:
-        absent = {
-            watch: weight.untyped_storage() for watch, (weight, status) in jobs.items() if status == _ABSENT
-        }
+    def _store(self, jobs: list[_Job]) -> None:
+        absent = {job.watch: job.weight.untyped_storage() for job in jobs if job.status == _ABSENT}
         sizes = [storage.nbytes() for storage in absent.values()]
         new = dict(zip(absent, shared_drafts(self._group, _CALL, sizes) if absent else (), strict=True))
-        drafts = {watch: draft for watch in jobs if (draft := new.get(watch, watch.draft)) is not None}
-        for watch, (weight, _) in jobs.items() if self._group.rank == 0 else ():
-            drafts[watch].stored.copy_(memory.whole_storage(weight.untyped_storage()))
+        drafts = {job.watch: draft for job in jobs if (draft := new.get(job.watch, job.watch.draft)) is not None}
+        for job in jobs if self._group.rank == 0 else ():
+            drafts[job.watch].stored.copy_(memory.whole_storage(job.weight.untyped_storage()))
         self._group.meet(_CALL)
         for watch, draft in drafts.items():
             if watch in absent:
@@ -98,13 +104,6 @@ class WeightStore:
             else:
                 draft.discard()
             watch.follow(draft)
-
-    def _evict(self, weight: torch.Tensor, watch: Watch) -> None:
-        storage = weight.untyped_storage()
-        torch_internals.swap_memory(storage, storage.clone())
-        watch.entry = _Entry(self._token, is_evicted=True)
-        watch.follow(None)
-        try_to_mark(weight)
 
 
 def stored_copy(weight: torch.Tensor) -> torch.Tensor:

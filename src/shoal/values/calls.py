@@ -35,11 +35,7 @@ class Arguments:
         batches = {value.counts for value in self.distributed if value.is_batch and value.counts}
         found = batches or {value.counts for value in self.distributed if value.counts}
         total = tuple(map(sum, zip(*found, strict=True))) or (1,) * self._replicas
-        if (
-            len(found) > 1
-            and loss_reduction is ReduceOp.MEAN
-            and not all(_is_multiple(total, one) for one in found)
-        ):
+        if len(found) > 1 and loss_reduction is ReduceOp.MEAN and not all(_is_multiple(total, one) for one in found):
             raise ValueError(
                 f"The arguments hold batches that are split in different proportions, {sorted(found)} examples per "
                 "replica, so no one weight for each replica gives the mean of all. Pass them to separate calls, make "
@@ -116,11 +112,7 @@ def regroup_arguments(arguments: list[Any], counts: Counts) -> Any:
             return leaf
         first, *others = (part for part, count in zip(leaf.values, counts, strict=True) if count)
         is_constant = isinstance(first, str | Enum) or (all(counts) and type(first) in SIMPLE)
-        return (
-            first
-            if all(part is first or (is_constant and part == first) for part in others) and others
-            else leaf
-        )
+        return first if all(part is first or (is_constant and part == first) for part in others) and others else leaf
 
     return nest.map_leaves(unwrap, regroup_results(arguments, counts))
 

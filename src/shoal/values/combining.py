@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Number
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,7 @@ def _combine_distributed(combine: Combine, value: Any, replicas: int, is_leaf: C
         if nest.kind(nests[0]) is None or is_leaf(nests[0]):
             return combine(nests, counts)
         if (difference := nest.difference(nests)) is not None:
-            raise ValueError(
-                f"The replicas' values cannot be combined: {difference}. Give each the same structure."
-            )
+            raise ValueError(f"The replicas' values cannot be combined: {difference}. Give each the same structure.")
         return nest.map_together(lambda children: combine_nests(children, counts), nests)
 
     def combine_leaf(leaf: Any) -> Any:
@@ -68,18 +67,19 @@ def _combine_distributed(combine: Combine, value: Any, replicas: int, is_leaf: C
     return descend(value)
 
 
-def _reduce_tensors(
-    op: ReduceOp, parts: list[torch.Tensor], counts: Counts, axis: int | None
-) -> torch.Tensor:
+def _reduce_tensors(op: ReduceOp, parts: list[torch.Tensor], counts: Counts, axis: int | None) -> torch.Tensor:
     dtype = parts[0].dtype
+    is_loss = dtype.is_floating_point and all(part.is_cpu and not part.ndim and part.dtype is dtype for part in parts)
+    if is_loss and axis is None:  # Python adds a few numbers much sooner than PyTorch does.
+        values = [part.item() for part in parts]
+        mean = sum(map(mul, values, counts)) / sum(counts)
+        return torch.tensor(mean if op is ReduceOp.MEAN else sum(values), dtype=dtype, device="cpu")
     for part in parts[1:]:
         dtype = torch.promote_types(dtype, part.dtype)
     dtype = dtype_for(op, dtype)
     precise = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     if axis is None:
-        _check_shapes(
-            [part.shape for part in parts], "Give an axis to reduce along, or reduce them in the step."
-        )
+        _check_shapes([part.shape for part in parts], "Give an axis to reduce along, or reduce them in the step.")
         weights, divisor = (counts, sum(counts)) if op is ReduceOp.MEAN else ((1,) * len(parts), 1)
     else:
         check_gather(parts, axis)
@@ -128,17 +128,11 @@ def check_gather(parts: Sequence[torch.Tensor], axis: int) -> None:
     """Raises unless the parts can be joined along `axis`."""
     for part in parts:
         if not -part.ndim <= axis < part.ndim:
-            fix = (
-                "Use reduce with no axis for it, or unsqueeze it."
-                if part.ndim == 0
-                else "Choose one that it has."
-            )
+            fix = "Use reduce with no axis for it, or unsqueeze it." if part.ndim == 0 else "Choose one that it has."
             raise ValueError(f"A tensor of shape {tuple(part.shape)} has no axis {axis}. {fix}")
     rest = [[size for index, size in enumerate(part.shape) if index != axis % part.ndim] for part in parts]
     if rest.count(rest[0]) != len(rest):
-        _check_shapes(
-            [part.shape for part in parts], f"They may differ along axis {axis} only: pad the others."
-        )
+        _check_shapes([part.shape for part in parts], f"They may differ along axis {axis} only: pad the others.")
 
 
 def _check_shapes(shapes: list[torch.Size], fix: str) -> None:

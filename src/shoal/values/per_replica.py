@@ -20,9 +20,7 @@ class DistributedValue(ClientOnly):
     __slots__ = ("counts", "is_batch", "values")
     _not_in_a_step = _NOT_ONE_VALUE
 
-    def __init__(
-        self, values: Iterable[Any], counts: Counts | None = None, *, is_batch: bool = False
-    ) -> None:
+    def __init__(self, values: Iterable[Any], counts: Counts | None = None, *, is_batch: bool = False) -> None:
         self.values = tuple(values)
         self.counts = counts
         """Those of the batch that this is part of, or was computed from."""
@@ -41,9 +39,7 @@ class DistributedValue(ClientOnly):
     def _refuse(self, *args: object) -> NoReturn:
         raise TypeError(_NOT_ONE_VALUE)
 
-    __bool__ = __float__ = __int__ = __len__ = __iter__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = (
-        _refuse
-    )
+    __bool__ = __float__ = __int__ = __len__ = __iter__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
 
 

@@ -24,9 +24,7 @@ class ReplicaContext:
     them raise `MismatchError`. A replica that has no examples takes part, and contributes nothing.
     """
 
-    def __init__(
-        self, strategy: Any, group: Group, counts: Counts, loss_reduction: ReduceOp, merge: Merge
-    ) -> None:
+    def __init__(self, strategy: Any, group: Group, counts: Counts, loss_reduction: ReduceOp, merge: Merge) -> None:
         self.strategy = strategy
         self.replica_id_in_sync_group = group.rank
         self.num_replicas_in_sync = group.size
@@ -54,13 +52,11 @@ class ReplicaContext:
         )
 
     def all_gather(self, value: Any, axis: int = 0) -> Any:
-        """Each tensor in a nest, joined over replicas along `axis`, where their sizes may differ. It is differentiable."""
+        """Each tensor in a nest, joined over replicas along `axis`, where sizes may differ. It is differentiable."""
         if torch.compiler.is_compiling():
             return torch_internals.eagerly(ReplicaContext.all_gather)(self, value, axis)
         self._check_is_current("all_gather")
-        return nest.map_leaves(
-            lambda leaf: leaf if leaf is None else _Gather.apply(self._tensor(leaf), self, axis), value
-        )
+        return nest.map_leaves(lambda leaf: leaf if leaf is None else _gather(self._tensor(leaf), self, axis), value)
 
     def merge_call(
         self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -75,12 +71,10 @@ class ReplicaContext:
         self._check_is_current("merge_call")
         return self._merge(fn, *check_arguments(args, kwargs))
 
-    def weighted_sum(
-        self, call: str, tensor: torch.Tensor, scale: float, return_weight: float
-    ) -> torch.Tensor:
+    def weighted_sum(self, call: str, tensor: torch.Tensor, scale: float, return_weight: float) -> torch.Tensor:
         """The sum over replicas of `tensor * scale`. Gradients come back counted by `return_weight`."""
         if tensor.requires_grad and torch.is_grad_enabled():
-            total: torch.Tensor = _Sum.apply(tensor, self, call, scale, return_weight)
+            total: torch.Tensor = _sum(tensor, self, call, scale, return_weight)
             return total
         total = torch.empty_like(tensor, memory_format=torch.contiguous_format)
         if tensor.ndim == 1:
@@ -116,9 +110,7 @@ def check_arguments(args: object, kwargs: Mapping[str, Any] | None) -> tuple[tup
 
 
 @lru_cache(maxsize=1024)
-def _describe_reduction(
-    op: ReduceOp | str, dtype: torch.dtype, shape: torch.Size
-) -> tuple[str, bool, torch.dtype]:
+def _describe_reduction(op: ReduceOp | str, dtype: torch.dtype, shape: torch.Size) -> tuple[str, bool, torch.dtype]:
     op = ReduceOp.parse(op, "op")
     return f"all_reduce('{op}') of {dtype} {tuple(shape)}", op is ReduceOp.MEAN, dtype_for(op, dtype)
 
@@ -143,9 +135,7 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         replica, call, scale, return_weight = ctx.arguments
         replica._check_is_current(f"The gradient of {call}")
-        total = replica.weighted_sum(
-            f"the gradient of {call}", gradients[0], return_weight, replica.loss_weight
-        )
+        total = replica.weighted_sum(f"the gradient of {call}", gradients[0], return_weight, replica.loss_weight)
         return _own_part(replica, total, scale), None, None, None, None
 
 
@@ -155,10 +145,7 @@ class _Gather(torch.autograd.Function):
         rank = replica.replica_id_in_sync_group
         parts = replica.group.all_gather(f"all_gather(axis={axis})", tensor)
         check_gather(parts, axis)
-        parts = [
-            part if count else part.narrow(axis, 0, 0)
-            for part, count in zip(parts, replica.counts, strict=True)
-        ]
+        parts = [part if count else part.narrow(axis, 0, 0) for part, count in zip(parts, replica.counts, strict=True)]
         ctx.arguments = replica, axis, sum(part.shape[axis] for part in parts[:rank]), tensor.shape
         return torch.cat(parts, axis)
 
@@ -168,8 +155,8 @@ class _Gather(torch.autograd.Function):
         replica._check_is_current("The gradient of all_gather")
         weight = replica.loss_weight
         total = replica.weighted_sum("the gradient of all_gather", gradients[0], weight, weight)
-        return (
-            (total.narrow(axis, start, shape[axis]) / weight if weight else total.new_zeros(shape)),
-            None,
-            None,
-        )
+        return ((total.narrow(axis, start, shape[axis]) / weight if weight else total.new_zeros(shape)), None, None)
+
+
+_sum: Callable[..., torch.Tensor] = _Sum.apply
+_gather: Callable[..., torch.Tensor] = _Gather.apply

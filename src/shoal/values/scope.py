@@ -83,9 +83,7 @@ def cache_variable_reads() -> Iterator[None]:
     Other variables are not affected. Scopes cannot be nested.
     """
     if state.cached_reads is not None:
-        raise RuntimeError(
-            "cache_variable_reads() is already in force, and cannot be nested. Remove the inner one."
-        )
+        raise RuntimeError("cache_variable_reads() is already in force, and cannot be nested. Remove the inner one.")
     state.cached_reads = {}
     try:
         yield

@@ -30,16 +30,10 @@ def regroup(
     first = parts[0]
     if any(map(nest.kind, parts)) and not (wrap_whole and wrap_whole(parts)):
         if (difference := nest.difference(parts)) is not None:
-            raise ValueError(
-                f"The values cannot be regrouped: {difference}. Give each replica the same structure."
-            )
-        return nest.map_together(
-            lambda leaves: regroup(leaves, wrap_class, always_wrap, wrap_whole=wrap_whole), parts
-        )
+            raise ValueError(f"The values cannot be regrouped: {difference}. Give each replica the same structure.")
+        return nest.map_together(lambda leaves: regroup(leaves, wrap_class, always_wrap, wrap_whole=wrap_whole), parts)
     if (container := value_container(first)) is not first:
-        if any(
-            value_container(part) is not container or part.index != rank for rank, part in enumerate(parts)
-        ):
+        if any(value_container(part) is not container or part.replica_id != rank for rank, part in enumerate(parts)):
             names = [getattr(part, "name", None) or type(part).__name__ for part in parts]
             raise ValueError(f"{names} are not the components of one variable, in the order of the replicas.")
         return container
@@ -57,9 +51,7 @@ def select_replica(replica_id: int, structured: Any) -> Any:
         if not isinstance(leaf, DistributedValue):
             return leaf
         if replica_id >= len(leaf.values):
-            raise ValueError(
-                f"replica_id is {replica_id}, and the value has parts for {len(leaf.values)} replicas."
-            )
+            raise ValueError(f"replica_id is {replica_id}, and the value has parts for {len(leaf.values)} replicas.")
         return leaf.values[replica_id]
 
     return nest.map_leaves(select, structured)
@@ -114,9 +106,7 @@ def is_sync_on_read(value: object) -> bool:
 def validate_colocate(value: Any, strategy: Owner) -> None:
     """Raises `ValueError` unless `value` is a variable or a parameter that was made in this strategy's scope."""
     variable = value_container(value)
-    if not (
-        variable.strategy is strategy if isinstance(variable, Variable) else strategy._has_created(value)
-    ):
+    if not (variable.strategy is strategy if isinstance(variable, Variable) else strategy._has_created(value)):
         what = variable.name if isinstance(variable, Variable) else f"This {type(value).__name__}"
         raise ValueError(f"{what} was not created under {strategy!r}. Create it in that strategy's scope().")
 

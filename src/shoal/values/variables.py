@@ -47,15 +47,10 @@ class Variable(torch.nn.Parameter):
         dtype: torch.dtype | None = None,
         name: str = "Variable",
     ) -> "Variable":
-        on_read = (
-            Synchronization.parse(synchronization, f"The synchronization of {name}")
-            is Synchronization.ON_READ
-        )
+        on_read = Synchronization.parse(synchronization, f"The synchronization of {name}") is Synchronization.ON_READ
         aggregation = Aggregation.parse(aggregation, f"The aggregation of {name}")
         if scope.current_replica() is not None:
-            raise RuntimeError(
-                f"{name} cannot be created inside strategy.run. Create it in strategy.scope()."
-            )
+            raise RuntimeError(f"{name} cannot be created inside strategy.run. Create it in strategy.scope().")
         strategy = scope.current_strategy()
         value = torch.as_tensor(initial, dtype=dtype, device=strategy and strategy.device).detach().clone()
         is_continuous = value.is_floating_point() or value.is_complex()
@@ -65,9 +60,7 @@ class Variable(torch.nn.Parameter):
                 f"{'trainable' if trainable else 'averaged'}. Write its initial value as a float."
             )
         if trainable and on_read:
-            raise ValueError(
-                f"{name} cannot be both trainable and on_read, since its copies differ. Use on_write."
-            )
+            raise ValueError(f"{name} cannot be both trainable and on_read, since its copies differ. Use on_write.")
         is_central = strategy is not None and strategy._stores_variables_once
         kind = CentralVariable if is_central else SyncOnReadVariable if on_read else MirroredVariable
         trainable = is_continuous and not on_read if trainable is None else trainable
@@ -82,7 +75,7 @@ class Variable(torch.nn.Parameter):
         """`__new__` has done everything."""
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         """What errors call it."""
         return self._label
 
@@ -127,9 +120,7 @@ class Variable(torch.nn.Parameter):
             self._owner = weakref.ref(strategy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Variable":
-        copy = memo[id(self)] = _restore(
-            type(self), self._stored().clone(), self.requires_grad, dict(self.__dict__)
-        )
+        copy = memo[id(self)] = _restore(type(self), self._stored().clone(), self.requires_grad, dict(self.__dict__))
         if self.strategy is not None:
             copy.join(self.strategy)
         return copy
@@ -174,9 +165,7 @@ class Variable(torch.nn.Parameter):
         stored = self._stored()
         given = torch.as_tensor(value, device=stored.device).detach()
         if not torch.can_cast(given.dtype, stored.dtype):
-            raise TypeError(
-                f"{self.name} holds {stored.dtype}, and {call} was given {given.dtype}. Convert the value."
-            )
+            raise TypeError(f"{self.name} holds {stored.dtype}, and {call} was given {given.dtype}. Convert the value.")
         if given.shape != stored.shape and given.ndim:
             raise ValueError(
                 f"{self.name} has the shape {tuple(stored.shape)}, and {call} was given {tuple(given.shape)}. "
@@ -200,10 +189,10 @@ class Variable(torch.nn.Parameter):
         replica.group.broadcast(f"{call} of {tuple(value.shape)}", value.view(-1), active[0])
         return value
 
-    def __iadd__(self, delta: Any) -> Self:
+    def __iadd__(self, delta: Any) -> Self:  # type: ignore[misc]
         return self.assign_add(delta)
 
-    def __isub__(self, delta: Any) -> Self:
+    def __isub__(self, delta: Any) -> Self:  # type: ignore[misc]
         return self.assign_sub(delta)
 
 
@@ -217,7 +206,7 @@ class CentralVariable(Variable):
     """A variable that is stored once. Updates in a step are combined as for an on-write variable."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, cache = kwargs or {}, func.__name__, scope.state.cached_reads
         changes_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         with torch_internals.no_subclass_function():
@@ -288,10 +277,7 @@ class SyncOnReadVariable(Variable):
         _assigned.discard(id(self))
         keeps_idle = self.aggregation is Aggregation.MEAN
         self.set_copies(
-            [
-                new if count or keeps_idle else old
-                for old, new, count in zip(before, after, counts, strict=True)
-            ]
+            [new if count or keeps_idle else old for old, new, count in zip(before, after, counts, strict=True)]
         )
 
     def _start_copies(self, replicas: int) -> None:
@@ -301,10 +287,7 @@ class SyncOnReadVariable(Variable):
         if replica is not None or write is torch.Tensor.copy_:
             write(self._stored(), value)
             if replica is None:
-                self._parts = (
-                    [],
-                    value,
-                )  # The copies may have differed, even if their combination is the same.
+                self._parts = ([], value)  # The copies may have differed, even if their combination is the same.
             elif write is torch.Tensor.copy_ and replica.group.rank == 0 and replica.group.size > 1:
                 _assigned.add(id(self))
         elif self.aggregation is Aggregation.SUM:
@@ -327,14 +310,15 @@ _assigned: set[int] = set()
 class Component(Variable):
     """One stored copy of a variable, as `local_results` and `update` give it."""
 
-    index: int
+    replica_id: int
+    _parts: "weakref.ref[Variable]"
 
     @staticmethod
     def of(container: Variable, index: int, value: torch.Tensor) -> "Component":
         """The copy of `container` that replica `index` has."""
         component: Component = torch_internals.as_subclass(Component, value, False)
         component.aggregation, component._label = Aggregation.NONE, f"{container.name}/replica_{index}"
-        component.index, component._parts = index, weakref.ref(container)
+        component.replica_id, component._parts = index, weakref.ref(container)
         return component
 
     @property
@@ -344,9 +328,7 @@ class Component(Variable):
         return reference and reference()
 
 
-def _restore(
-    cls: type[Variable], value: torch.Tensor, trainable: bool, attributes: dict[str, Any]
-) -> Variable:
+def _restore(cls: type[Variable], value: torch.Tensor, trainable: bool, attributes: dict[str, Any]) -> Variable:
     variable: Variable = torch_internals.as_subclass(cls, value, trainable)
     variable.__dict__.update(attributes)
     return variable

@@ -43,9 +43,7 @@ class Contender:
             self._strategy.run(gc.isenabled)
         elif name != "one process":
             torch.set_num_threads(threads_per_replica(REPLICAS))
-            dist.init_process_group(
-                "gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=REPLICAS
-            )
+            dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=REPLICAS)
 
     def load(self, workload: str) -> None:
         """Builds a model, with the weights and batches that every contender has."""
@@ -62,9 +60,7 @@ class Contender:
 
     def weights(self) -> list[float]:
         """An even sample of each parameter."""
-        samples = [
-            weight.detach().flatten()[:: weight.numel() // 5000 + 1] for weight in self._model.parameters()
-        ]
+        samples = [weight.detach().flatten()[:: weight.numel() // 5000 + 1] for weight in self._model.parameters()]
         return torch.cat(samples).tolist()
 
     def all_reduce(self, size: int, calls: int) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import platform
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
 
 import rich.table
@@ -31,27 +32,20 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
 
 
 def _render(table: Table) -> rich.table.Table:
-    columns = list(
-        dict.fromkeys(column for row in (*table.figures.values(), *table.ratios.values()) for column in row)
-    )
-    rendered = rich.table.Table(
-        table.title, *(rich.table.Column(column, justify="right") for column in columns)
-    )
+    rows: list[Mapping[str, object]] = [*table.figures.values(), *table.ratios.values()]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    rendered = rich.table.Table(table.title, *(rich.table.Column(column, justify="right") for column in columns))
     for name, cells in table.figures.items():
         rendered.add_row(name, *(_summary(cells[column]) if column in cells else "" for column in columns))
     rendered.add_section()
     for name, ratios in table.ratios.items():
-        rendered.add_row(
-            name, *(f"{_number(ratios[column])}x" if column in ratios else "" for column in columns)
-        )
+        rendered.add_row(name, *(f"{_number(ratios[column])}x" if column in ratios else "" for column in columns))
     return rendered
 
 
 def _summary(figures: list[float]) -> str:
     median = statistics.median(figures)
-    return _number(median) + (
-        f" ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 else ""
-    )
+    return _number(median) + (f" ±{(max(figures) - min(figures)) / 2 / median:.0%}" if len(figures) > 1 else "")
 
 
 def _number(value: float) -> str:

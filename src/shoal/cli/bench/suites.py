@@ -33,19 +33,11 @@ class Settings:
 
     @staticmethod
     def checked(
-        suites: list[str] | None,
-        workloads: list[str] | None,
-        rounds: int,
-        seconds: float,
-        tensorflow: Path | None,
+        suites: list[str] | None, workloads: list[str] | None, rounds: int, seconds: float, tensorflow: Path | None
     ) -> "Settings":
         """Raises `ValueError` for a name that is unknown."""
         return Settings(
-            _chosen("--suite", suites, SUITES),
-            _chosen("--workload", workloads, WORKLOADS),
-            rounds,
-            seconds,
-            tensorflow,
+            _chosen("--suite", suites, SUITES), _chosen("--workload", workloads, WORKLOADS), rounds, seconds, tensorflow
         )
 
 
@@ -99,8 +91,7 @@ def all_reduce(settings: Settings) -> Iterator[Table]:
     with Team("shoal") as shoal, Team("Gloo") as gloo:
         for label, size in _SIZES.items():
             turns = {
-                team.name: partial(_ask_with_count, team, "all_reduce", "calls", size=size)
-                for team in (shoal, gloo)
+                team.name: partial(_ask_with_count, team, "all_reduce", "calls", size=size) for team in (shoal, gloo)
             }
             if mpi is not None:
                 turns["MPICH"] = partial(run_peer, mpi, "mpich_peer.py", size)
@@ -121,9 +112,7 @@ def calls(settings: Settings) -> Iterator[Table]:
         shoal.ask("load", workload="many modules")
         turns = {
             "its step": partial(_ask_with_count, shoal, "train", "steps"),
-            "a run that only refers to it": partial(
-                _ask_with_count, shoal, "call", "calls", refers_to_model=True
-            ),
+            "a run that only refers to it": partial(_ask_with_count, shoal, "call", "calls", refers_to_model=True),
         }
         _take_turns(referring, "time", turns, settings, unit=1e-3)
     if settings.tensorflow is not None:
@@ -143,7 +132,12 @@ def leaks(settings: Settings) -> Iterator[Table]:
     yield table
 
 
-SUITES = {suite.__name__: suite for suite in (steps, all_reduce, calls, leaks)}
+SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
+    "steps": steps,
+    "all_reduce": all_reduce,
+    "calls": calls,
+    "leaks": leaks,
+}
 
 
 def _chosen(option: str, names: list[str] | None, choices: Mapping[str, object]) -> list[str]:
@@ -177,9 +171,7 @@ def _check_same_weights(teams: list[Team], workload: str) -> None:
     *others, reference = (torch.tensor(team.ask("weights")) for team in teams)
     for team, weights in zip(teams, others, strict=False):
         if not (error := (weights - reference).norm() / (reference - start).norm()) < _TOLERANCE:
-            raise RuntimeError(
-                f"On {workload}, {team.name} ends {error:.1%} away from plain PyTorch's weights."
-            )
+            raise RuntimeError(f"On {workload}, {team.name} ends {error:.1%} away from plain PyTorch's weights.")
 
 
 def _peak_memory(team: Team) -> int:

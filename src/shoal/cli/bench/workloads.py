@@ -36,9 +36,7 @@ def mlp(*widths: int) -> nn.Sequential:
 
 
 def _cnn() -> nn.Module:
-    first, second = (
-        (nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))
-    )
+    first, second = ((nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64)))
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(64 * 7 * 7, 10))
 
 

@@ -47,9 +47,7 @@ class Placeholder:
     def __torch_function__(cls, func: object, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
         raise TypeError(next(leaf for leaf in nest.leaves((args, kwargs)) if type(leaf) is cls).reason)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __neg__ = (
-        _refuse
-    )
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __neg__ = _refuse
     __call__ = __iter__ = __next__ = __getitem__ = __len__ = __bool__ = __enter__ = __exit__ = _refuse
 
 
@@ -91,9 +89,7 @@ class Global(Binding):
     @property
     def is_imported(self) -> bool:
         module = origins.module_of(self.namespace)
-        return self.namespace is sys.modules or (
-            module is not None and origins.is_importable(module.__name__)
-        )
+        return self.namespace is sys.modules or (module is not None and origins.is_importable(module.__name__))
 
     def get(self) -> Any:
         return self.namespace.get(self.name, Missing)
@@ -167,9 +163,7 @@ def names_in(code: CodeType) -> Names:
 
 def cells_of(fn: FunctionType) -> list[Cell]:
     """The variables of the function's closure."""
-    return [
-        Cell.of(cell, name) for cell, name in zip(fn.__closure__ or (), fn.__code__.co_freevars, strict=True)
-    ]
+    return [Cell.of(cell, name) for cell, name in zip(fn.__closure__ or (), fn.__code__.co_freevars, strict=True)]
 
 
 def globals_of(fn: FunctionType) -> list[Global]:
@@ -183,11 +177,7 @@ def globals_of(fn: FunctionType) -> list[Global]:
         relative.append(fn.__globals__.get("__name__", ""))
     return [
         *(Global.of(fn.__globals__, name) for name in names.variables),
-        *(
-            Global.of(sys.modules, name)
-            for name in (*names.imports, *relative)
-            if not origins.is_installed(name)
-        ),
+        *(Global.of(sys.modules, name) for name in (*names.imports, *relative) if not origins.is_installed(name)),
     ]
 
 
@@ -202,7 +192,5 @@ def submodules_of(fn: FunctionType) -> list[ModuleType]:
                 yield from below(submodule)
 
     values = (binding.get() for binding in (*cells_of(fn), *globals_of(fn)))
-    packages = [
-        value for value in values if type(value) is ModuleType and origins.is_installed(value.__name__)
-    ]
+    packages = [value for value in values if type(value) is ModuleType and origins.is_installed(value.__name__)]
     return [submodule for package in packages for submodule in below(package)]

@@ -70,9 +70,7 @@ class FunctionNode(InstanceNode):
     def take_snapshot(self) -> list[Any]:
         before, self._definition = self._definition, tuple(getattr(self.get(), name) for name in _DEFINITION)
         changed = [
-            name
-            for name, differs in zip(_DEFINITION, map(is_not, before, self._definition), strict=True)
-            if differs
+            name for name, differs in zip(_DEFINITION, map(is_not, before, self._definition), strict=True) if differs
         ]
         if "__code__" in changed:
             changed.append(VARIABLES)

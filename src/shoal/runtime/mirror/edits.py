@@ -49,15 +49,13 @@ class Edits(Observer):
         """Notes slots that have to be sent."""
         slots = self.unsent.setdefault(node, {})
         for key in keys:
-            slots[key] = slots.pop(key, None) or dropped.get(key, ())
+            slots[key] = slots.pop(key, ()) or dropped.get(key, ())
 
     def prepare(self, node: Node, keys: list[Any], forgiving: bool) -> list[Any]:
         if type(node) is BindingNode and keys:
             error = self._try_pickling(node.seen)
             if error is not None and (forgiving or _is_imported(node)):
-                node.substitute = Placeholder(
-                    cannot_send(node.name, node.seen, error), type(node.seen).__name__
-                )
+                node.substitute = Placeholder(cannot_send(node.name, node.seen, error), type(node.seen).__name__)
         elif type(node) is ClassNode and node.needs_filling:
             node.left_out.update(key for key in keys if self._try_pickling(node.read(key)))
             return [key for key in keys if key not in node.left_out]
@@ -86,13 +84,8 @@ class Edits(Observer):
 
     def _try_pickling(self, value: object) -> Exception | None:
         def name(obj: object) -> object:
-            is_checked_elsewhere = isinstance(obj, torch.Tensor) or kinds.kind_of(obj) in (
-                FunctionNode,
-                ClassNode,
-            )
-            return (
-                0 if is_checked_elsewhere or id(obj) in self._graph.local_ids or self._is_sent(obj) else None
-            )
+            is_checked_elsewhere = isinstance(obj, torch.Tensor) or kinds.kind_of(obj) in (FunctionNode, ClassNode)
+            return 0 if is_checked_elsewhere or id(obj) in self._graph.local_ids or self._is_sent(obj) else None
 
         if type(value) in pickling.SIMPLE or name(value) is not None:
             return None
@@ -122,11 +115,7 @@ def check_edit(node: Node, slots: Dropped) -> None:
         for key, dropped in slots.items():
             if dropped and any(map(_is_own_state, descendants(dropped))):
                 for new in descendants(node.links.get(key, ())):
-                    if (
-                        type(new) is OrdinaryTensorNode
-                        and not new.storage.is_sent
-                        and new.storage.constant() is None
-                    ):
+                    if type(new) is OrdinaryTensorNode and not new.storage.is_sent and new.storage.constant() is None:
                         new.is_withheld = True
 
 

@@ -90,9 +90,7 @@ class Effects(Observer):
                     return id(node)  # Presumed to differ, rather than waiting for the device.
                 return memory.digest(memory.whole_storage(node.get()))
             slots = [(key, node.read(key)) for key in node.keys() if key is not GRADIENT]  # noqa: SIM118
-            with suppress(
-                Exception
-            ):  # What cannot be pickled cannot be compared, and the next call refuses it.
+            with suppress(Exception):  # What cannot be pickled cannot be compared, and the next call refuses it.
                 return pickling.digest(slots, self._name)
             return 0
 

@@ -258,6 +258,7 @@ class Graph:
         def name(obj: Any) -> object:
             if id(obj) in self.local_ids:
                 return -1
+            is_lasting: object
             if (summary := kinds.summary_of(obj)) is not None:
                 return summary
             if isinstance(obj, torch.Tensor):
@@ -299,9 +300,7 @@ class Graph:
         for let_go in self.on_full_collection:
             let_go()
         for handle, node in list(self._residents.items()):
-            if node.get() is not None and len(node.links) > isinstance(
-                node, TensorNode
-            ):  # More than a storage.
+            if node.get() is not None and len(node.links) > isinstance(node, TensorNode):  # More than a storage.
                 node.get().__dict__.setdefault(_ANCHOR, []).append(self._residents.pop(handle))
                 self._anchored.append((handle, weakref.ref(node)))
 

@@ -23,17 +23,7 @@ Kind = type[nodes.Node] | Literal["constant", "compound", "opaque"]
 """A class of node; a value that never changes; one that never changes but has `parts`; or none of these."""
 
 _CONSTANT = (
-    *(
-        range,
-        slice,
-        types.EllipsisType,
-        re.Pattern,
-        logging.Logger,
-        pathlib.PurePath,
-        np.generic,
-        np.dtype,
-        np.ufunc,
-    ),
+    *(range, slice, types.EllipsisType, re.Pattern, logging.Logger, pathlib.PurePath, np.generic, np.dtype, np.ufunc),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, ClientOnly, Placeholder),
 )
@@ -72,9 +62,7 @@ def kind_of(value: Any) -> Kind:
             return "opaque"
         return tensor_nodes.OrdinaryTensorNode if is_ordinary(value) else tensor_nodes.UnusualTensorNode
     if issubclass(cls, type):
-        return (
-            "constant" if value is Missing or origins.is_installed_definition(value) else code_nodes.ClassNode
-        )
+        return "constant" if value is Missing or origins.is_installed_definition(value) else code_nodes.ClassNode
     if cls is types.FunctionType:
         if origins.is_installed_definition(value):
             return "constant"
@@ -124,9 +112,6 @@ def _is_just_attributes(cls: type) -> bool:
     return (
         bool(cls.__dictoffset__)
         and cls.__basicsize__ <= _Bare.__basicsize__  # No slots, and no fields of a class written in C.
-        and all(
-            getattr(cls, name) is getattr(object, name)
-            for name in ("__reduce_ex__", "__reduce__", "__getstate__")
-        )
+        and all(getattr(cls, name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__", "__getstate__"))
         and not hasattr(cls, "__setstate__")
     )

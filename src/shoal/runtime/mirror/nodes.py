@@ -183,7 +183,7 @@ class DictNode(KeyedNode):
     """A dict. Only the items that change are sent, so those that a replica added itself stay."""
 
     def keys(self) -> Iterable[Any]:
-        return self.live.keys()
+        return list(self.live)
 
     def label(self, key: Any) -> str:
         owner, _, attribute = self.name.rpartition(".")
@@ -224,10 +224,7 @@ class InstanceNode(KeyedNode):
     seen_class: type | None = None
 
     def keys(self) -> Iterable[Any]:
-        return [
-            CLASS,
-            *sorted(self._travelling(self.live), key=str),
-        ]  # A class may rebuild them in any order.
+        return [CLASS, *sorted(self._travelling(self.live), key=str)]  # A class may rebuild them in any order.
 
     def is_stale(self) -> bool:
         target = self.get()
@@ -285,16 +282,12 @@ class OwnerNode(InstanceNode):
         if not keys or not has_own_pickling(target):
             return keys
         if isinstance(target, torch.nn.Module) and torch_internals.is_compiled_module(target):
-            return [
-                key for key in keys if key not in ("forward", "_forward", "dynamo_ctx", "get_compiler_config")
-            ]
+            return [key for key in keys if key not in ("forward", "_forward", "dynamo_ctx", "get_compiler_config")]
         # What the class leaves out of its pickles, or converts for them, it rebuilds by itself.
         state = target.__getstate__()
         kept = state if isinstance(state, dict) else self.live
         wrappers = ("update", "compute") if is_metric(target) else ()  # A step may hold these by themselves.
-        return [
-            key for key in keys if key in wrappers or kept.get(key, Missing) is self.live.get(key, Missing)
-        ]
+        return [key for key in keys if key in wrappers or kept.get(key, Missing) is self.live.get(key, Missing)]
 
 
 def has_own_pickling(owner: object) -> bool:

@@ -3,12 +3,13 @@
 import functools
 import importlib
 import io
+import marshal
 import pickle
 import pkgutil
 import sys
 import weakref
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,7 +23,7 @@ from shoal.runtime.channel import Message
 from shoal.runtime.mirror import bindings, origins
 from shoal.runtime.mirror.bindings import Binding, Cell, ClientOnly, Global, Placeholder
 from shoal.runtime.mirror.nodes import TrackedDict, has_own_pickling
-from shoal.runtime.mirror.tensor_nodes import LAYOUT, TensorNode, read_tensor_slot, tensor_slots
+from shoal.runtime.mirror.tensor_nodes import LAYOUT, TensorNode, read_tensor_slot, tensor_slots, with_layout
 
 Namer = Callable[[Any], object]
 """Gives the name of an object that the reader has already, or None for one that has to be pickled."""
@@ -104,9 +105,14 @@ class Encoder(_Pickler):
             if self._file.tell() < _SMALL_PICKLE:
                 self.clear_memo()
             else:  # A memo that has grown would be slow to clear ever after.
-                self.memo = {}
+                self.memo: Any = {}
             self._file.seek(0)
             self._file.truncate()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
     def value_of(self, binding: Binding) -> tuple[Any] | None:
         return super().value_of(binding) if self._value_of is None else self._value_of(binding)
@@ -126,14 +132,12 @@ class Encoder(_Pickler):
     def _name_blob(self, obj: Any) -> object:
         if id(obj) not in self._blob_names:
             stays_on_cpu = self._on_accelerator and obj.device.type == "cpu"
+            if type(obj) is torch.Tensor and not (obj.ndim or obj.requires_grad):  # Such as a loss.
+                self._blob_names[id(obj)] = obj, ("scalar", obj.item(), str(obj.dtype), stays_on_cpu)
+                return self._blob_names[id(obj)][1]
             if type(obj) is torch.Tensor:
                 dense = obj if memory.is_dense(obj) else obj.contiguous()
-                layout = [
-                    str(dense.dtype),
-                    dense.requires_grad and dense.is_leaf,
-                    *dense.shape,
-                    *dense.stride(),
-                ]
+                layout = [str(dense.dtype), dense.requires_grad and dense.is_leaf, *dense.shape, *dense.stride()]
             else:
                 dense, layout = memory.whole_storage(obj), []
             self._blob_names[id(obj)] = obj, ("blob", len(self._blobs), stays_on_cpu, *layout)
@@ -154,8 +158,10 @@ class Decoder(pickle.Unpickler):
     def persistent_load(self, name: Any) -> Any:
         if type(name) is str:
             return _DTYPES[name]
-        if type(name) is not tuple or name[0] != "blob":
+        if type(name) is not tuple or name[0] not in ("blob", "scalar"):
             return self._find(name)
+        if name[0] == "scalar":
+            return torch.tensor(name[1], dtype=_DTYPES[name[2]], device="cpu" if name[3] else self._device)
         _, index, stays_on_cpu, *layout = name
         if index not in self._decoded:
             self._decoded[index] = self._decode_blob(self._blobs[index], stays_on_cpu, layout)
@@ -222,9 +228,7 @@ def _reduce_function(fn: FunctionType) -> Any:
     if origins.is_installed_definition(fn):
         # A scheduler holds its optimizer's `step`, which the class only wraps for hooks when it is first used.
         is_step = torch_internals.runs_step_hooks(fn)
-        return (
-            (_hooked_step, (fn.__module__, fn.__qualname__.rpartition(".")[0])) if is_step else NotImplemented
-        )
+        return (_hooked_step, (fn.__module__, fn.__qualname__.rpartition(".")[0])) if is_step else NotImplemented
     if torch_internals.uncompiled(fn):
         return torch_internals.compile_again, torch_internals.compilation_of(fn)
     attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
@@ -306,7 +310,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _new_tensor(cls: type[torch.Tensor], layout: Any) -> Any:
-    return torch_internals.as_subclass(cls, memory.on_storage(*layout), False)
+    return torch_internals.as_subclass(cls, with_layout(layout), False)
 
 
 def _fill_tensor(tensor: torch.Tensor, slots: list[tuple[str, Any]]) -> None:

@@ -4,9 +4,10 @@ from operator import attrgetter
 
 from shoal.runtime.mirror.nodes import Node, OwnerNode
 from shoal.runtime.mirror.region import Region
-from shoal.runtime.mirror.tensor_nodes import TensorNode
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode, UnusualTensorNode
 
-_handle = attrgetter("handle")
+_handle, _serial = attrgetter("handle"), attrgetter("serial")
+_TENSOR_NODES = (OrdinaryTensorNode, UnusualTensorNode)
 
 
 class Reach:
@@ -18,10 +19,10 @@ class Reach:
     def __contains__(self, node: object) -> bool:
         return node in self.visited or any(node in region.members for region in self.regions)
 
-    def signature(self) -> tuple[int, ...]:
+    def signature(self) -> tuple[object, ...]:
         """Equal for two walks that reached the same tensors, modules and optimizers."""
-        loose = (hash((node.handle, node.scope)) for node in self.visited if isinstance(node, TensorNode))
-        return (*(region.serial for region in self.regions), *loose)
+        loose = [(node.handle, node.scope) for node in self.visited if type(node) in _TENSOR_NODES]
+        return (*map(_serial, self.regions), *loose)
 
     def tensors(self) -> list[TensorNode]:
         """The node of every tensor."""

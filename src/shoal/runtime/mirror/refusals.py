@@ -10,9 +10,7 @@ def cannot_send(label: str, value: object, error: Exception) -> str:
             f"`{label}` belongs to a lazy module and has no values yet, so each replica would initialise it "
             "differently. Call the model on one batch before the first strategy.run."
         )
-    if type(value).__module__.startswith(
-        ("torch.jit", "torch.export", "torch._C", "torch._ops", "torch._subclasses")
-    ):
+    if type(value).__module__.startswith(("torch.jit", "torch.export", "torch._C", "torch._ops", "torch._subclasses")):
         fix = "A scripted, traced or exported model cannot be mirrored: use the eager one, or torch.compile."
     else:
         fix = (
@@ -20,9 +18,7 @@ def cannot_send(label: str, value: object, error: Exception) -> str:
             "and use them after strategy.run."
         )
     kind = type(value).__name__
-    return (
-        f"The step refers to `{label}`, which cannot be sent to the other replicas ({kind}: {error}). {fix}"
-    )
+    return f"The step refers to `{label}`, which cannot be sent to the other replicas ({kind}: {error}). {fix}"
 
 
 def has_diverged(label: str) -> str:

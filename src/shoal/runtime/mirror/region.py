@@ -6,7 +6,7 @@ A model has thousands of nodes, most of them empty dicts of hooks. The loops ove
 
 from collections.abc import Iterable
 from itertools import chain, compress, count, repeat
-from operator import attrgetter, call, is_not, ne, not_
+from operator import attrgetter, call, is_not, ne, not_, or_
 from typing import Any
 
 import torch
@@ -20,11 +20,7 @@ from shoal.torch_internals import is_unwritten
 _serials = count()
 _flatten = chain.from_iterable
 _revision, _live, _seen_class = attrgetter("revision"), attrgetter("live"), attrgetter("seen_class")
-_description, _writes, _seen_writes = (
-    attrgetter("description"),
-    attrgetter("watch.writes"),
-    attrgetter("seen_writes"),
-)
+_description, _writes, _seen_writes = (attrgetter("description"), attrgetter("watch.writes"), attrgetter("seen_writes"))
 
 
 class Region:
@@ -56,14 +52,19 @@ class Region:
         ]
         self._instance_getters = [node.get for node in self._instances]
         self._unusual = [node for node in self.tensors if type(node) is not OrdinaryTensorNode]
-        self._ordinary = [node for node in self.tensors if type(node) is OrdinaryTensorNode]
+        ordinary = [node for node in self.tensors if type(node) is OrdinaryTensorNode]
+        self._weights = [node for node in ordinary if node.scope is Scope.WEIGHT]
+        # An optimizer has several tensors for each weight, whose values and memory are all that matters.
+        is_optimizer = isinstance(members[0].get(), torch.optim.Optimizer)
+        state = [node for node in ordinary if is_optimizer and node.scope is Scope.MANAGED]
+        self._described = [node for node in ordinary if not (is_optimizer and node.scope is Scope.MANAGED)]
+        self._ordinary = self._described + state
         self._tensor_getters = [node.get for node in self._ordinary]
         self._storages = [node.storage for node in self._ordinary]
+        self._storage_getters = [storage.get for storage in self._storages]
+        for node in state:
+            node.storage.watch.keeps_its_size = True
         self._values = [node for node in members if type(node) is ValueNode]
-        if isinstance(members[0].get(), torch.optim.Optimizer):
-            for storage in self._storages:
-                storage.watch.keeps_its_size = True
-        self._weights = [node for node in self._ordinary if node.scope is Scope.WEIGHT]
 
     def is_valid(self, revision: int) -> bool:
         """Whether the members are still the same, and of the same sizes."""
@@ -97,12 +98,13 @@ class Region:
     def _stale_tensors(self, after_step: bool) -> list[Node]:
         stale: list[Node] = [node for node in self._unusual if node.is_stale()]
         tensors: list[torch.Tensor] = list(map(call, self._tensor_getters))
-        stale += compress(self._ordinary, map(ne, describe_all(tensors), map(_description, self._ordinary)))
-        storages = self._storages
-        for storage, tensor in compress(
-            zip(storages, tensors, strict=True), map(not_, map(is_unwritten, tensors))
-        ):
-            if not storage.is_shared and (not stale or storage.get() is tensor.untyped_storage()):
+        described, storages = self._described, self._storages
+        stale += compress(described, map(ne, describe_all(tensors[: len(described)]), map(_description, described)))
+        have_moved = list(map(is_not, map(torch.Tensor.untyped_storage, tensors), map(call, self._storage_getters)))
+        stale += compress(self._ordinary, have_moved)
+        written = map(not_, map(or_, map(is_unwritten, tensors), have_moved))
+        for storage, tensor in compress(zip(storages, tensors, strict=True), written):
+            if not storage.is_shared:
                 storage.watch.poll(tensor)
         for storage in compress(storages, map(ne, map(_writes, storages), map(_seen_writes, storages))):
             if after_step and storage.scope is Scope.MANAGED:

@@ -9,17 +9,19 @@ import torch
 
 from shoal import torch_internals
 from shoal.runtime.channel import Message
+from shoal.runtime.drafts import private_file_mappings
 from shoal.runtime.mirror.bindings import Binding, Missing
 from shoal.runtime.mirror.code_nodes import BindingNode, ClassNode
 from shoal.runtime.mirror.edits import Edits, check_edit
 from shoal.runtime.mirror.effects import Effects
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.nodes import ONLY, DictNode, InstanceNode, KeyedNode, Node, Scope
-from shoal.runtime.mirror.patches import Patch, find_patches, global_hooks
+from shoal.runtime.mirror.patches import Patch, PatchFinder
 from shoal.runtime.mirror.pickling import SIMPLE, Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.refusals import has_diverged
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, OrdinaryTensorNode, StorageNode
+from shoal.runtime.mirror.writes import is_aliased_by_numpy
 
 
 class Update(NamedTuple):
@@ -45,6 +47,7 @@ class Sender:
         self._encoder = Encoder(device)
         self._built: list[weakref.ref[Node]] = []
         self._pinned_classes: set[Node] = set()
+        self._patch_finder = PatchFinder()
         self._patches: dict[Patch, Node] = {}
         self._boxed: dict[int, tuple[str, int, int]] = {}
         self._reach: Reach | None = None
@@ -82,7 +85,7 @@ class Sender:
 
     def take_update(self, reach: Reach) -> Update | None:
         """The update that brings `reach` up to date, which counts as sent once this has returned."""
-        changes, new = None, []
+        changes, new = None, list[Node]()
         if self._edits.unsent:
             with torch_internals.no_torch_function():
                 changes, new = self._encode_changes(reach)
@@ -130,9 +133,7 @@ class Sender:
             if node.scope is Scope.OWN:
                 if type(node) is StorageNode:
                     node.has_diverged = True
-                elif (
-                    isinstance(node, KeyedNode) and node not in built
-                ):  # Counters and flags follow the client.
+                elif isinstance(node, KeyedNode) and node not in built:  # Counters and flags follow the client.
                     self._edits.add(node, [key for key in node.keys() if type(node.read(key)) in SIMPLE], {})  # noqa: SIM118
             else:
                 node.is_sent = node.is_sent and node not in built
@@ -144,8 +145,7 @@ class Sender:
         if not reach.regions:
             return False
         classes, self._edits.new_classes = self._edits.new_classes, set()
-        found = [*global_hooks(), *(find_patches(classes) if classes else ())]
-        new = [patch for patch in found if patch not in self._patches]
+        new = [patch for patch in self._patch_finder.find(classes) if patch not in self._patches]
         for patch in new:
             (self._patches[patch],), _ = self.graph.nodes_in(patch, patch.name, self._edits)
         return bool(new)
@@ -167,6 +167,7 @@ class Sender:
         if not due:
             return None, []
         new = [node for node, _ in due if not node.is_sent]
+        _own_mapped_weights(new)
         patches = [
             (node.handle, [(key, node.read(key)) for key in (slots if node.is_sent else node.keys())])
             for node, slots in due
@@ -210,6 +211,18 @@ class Sender:
         if type(name) is int:
             return name if self.graph.find_id(id(obj)) in self._reach else None  # type: ignore[operator]
         return name or self._boxed.get(id(obj))
+
+
+def _own_mapped_weights(nodes: list[Node]) -> None:
+    """Moves weights that were loaded by mapping a file into PyTorch's memory, where they need not be hashed."""
+    foreign = [
+        node for node in nodes if type(node) is StorageNode and node.scope is Scope.WEIGHT and node.watch.is_foreign
+    ]
+    mappings = private_file_mappings() if foreign else []
+    for node in foreign:
+        storage = node.get()
+        if not is_aliased_by_numpy(storage) and any(storage.data_ptr() in mapping for mapping in mappings):
+            node.watch.move_to_own_memory(storage)
 
 
 def _is_withheld(node: Node) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from shoal.runtime.memory import on_storage, whole_storage
 from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node, Scope
-from shoal.runtime.mirror.writes import Stamp, Watch, is_as_stamped, stamp
+from shoal.runtime.mirror.writes import Stamp, Watch, is_as_stamped, stamp, unmark
 from shoal.torch_internals import ACCUMULATION_HOOKS, COMPILER_ATTRIBUTES, TENSOR_HOOKS, version
 
 LAYOUT, AUTOGRAD, GRADIENT = "<layout>", "<requires_grad>", "<grad>"
@@ -66,7 +66,7 @@ class StorageNode(Node):
             whole_storage(target).view(value.dtype).fill_(value)
             return
         if target.nbytes() != len(value):
-            target.data_ptr()  # This clears the mark, which resizing would corrupt.
+            unmark(whole_storage(target))
             target.resize_(len(value))
         whole_storage(target).copy_(value)
 
@@ -118,9 +118,7 @@ class TensorNode(InstanceNode):
     def release(self) -> None:
         storage = self.links.get(LAYOUT)
         super().release()
-        self.links = (
-            {LAYOUT: storage} if storage else {}
-        )  # It tells whether replicas had different values here.
+        self.links = {LAYOUT: storage} if storage else {}  # It tells whether replicas had different values here.
         self.description = TensorNode.description
 
     def read(self, key: Any) -> Any:
@@ -129,7 +127,7 @@ class TensorNode(InstanceNode):
     @classmethod
     def write(cls, target: Any, key: Any, value: Any) -> None:
         if key == LAYOUT:
-            target.data = value if isinstance(value, torch.Tensor) else on_storage(*value)
+            target.data = value if isinstance(value, torch.Tensor) else with_layout(value)
         elif key == AUTOGRAD:
             _write_autograd(target, value)
         elif key == GRADIENT:
@@ -145,11 +143,7 @@ class TensorNode(InstanceNode):
         return [key for key in keys if not key.startswith(COMPILER_ATTRIBUTES)]
 
     def _has_new_gradient(self, tensor: torch.Tensor) -> bool:
-        return (
-            self.scope is Scope.WEIGHT
-            and tensor.is_leaf
-            and not is_as_stamped(tensor.grad, self.gradient_stamp)
-        )
+        return self.scope is Scope.WEIGHT and tensor.is_leaf and not is_as_stamped(tensor.grad, self.gradient_stamp)
 
     @abstractmethod
     def _describe(self, tensor: torch.Tensor) -> Description: ...
@@ -209,16 +203,16 @@ def describe_all(tensors: list[torch.Tensor]) -> Iterator[Description]:
     return zip(layouts, map(_autograd_state, tensors), map(type, tensors), strict=True)
 
 
+def with_layout(layout: Any) -> torch.Tensor:
+    """A tensor with the `LAYOUT` that the client sent. Its storage grows to fit, if the client's has."""
+    unmark(whole_storage(layout[0]))
+    return on_storage(*layout)
+
+
 def read_tensor_slot(tensor: torch.Tensor, key: str) -> Any:
     """One of the slots that every ordinary tensor has."""
     if key == LAYOUT:
-        return (
-            tensor.untyped_storage(),
-            tensor.dtype,
-            tensor.storage_offset(),
-            tuple(tensor.shape),
-            tensor.stride(),
-        )
+        return (tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     if key == AUTOGRAD:
         return tensor.requires_grad if tensor.is_leaf else _COMPUTED
     if key == GRADIENT:
@@ -240,7 +234,7 @@ def _write_autograd(tensor: torch.Tensor, state: bool | str) -> None:
     tensor.requires_grad_(state is True)
     if state == _COMPUTED:
         with torch.inference_mode(False), torch.enable_grad():
-            _ComputedOnClient.apply(tensor, torch.zeros((), requires_grad=True))
+            _ComputedOnClient.apply(tensor, torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]
 
 
 class _ComputedOnClient(torch.autograd.Function):

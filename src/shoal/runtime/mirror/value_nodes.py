@@ -30,9 +30,7 @@ ACCESS: dict[type, _Access] = {
     ),
     np.random.RandomState: _Access(np.random.RandomState.get_state, np.random.RandomState.set_state),
     random.Random: _Access(random.Random.getstate, random.Random.setstate),
-    torch.Generator: _Access(
-        torch.Generator.get_state, lambda generator, state: generator.set_state(state.cpu())
-    ),
+    torch.Generator: _Access(torch.Generator.get_state, lambda generator, state: generator.set_state(state.cpu())),
 }
 
 

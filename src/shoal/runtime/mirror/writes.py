@@ -23,6 +23,7 @@ from shoal.torch_internals import (
     sparse_parts,
     storage_address,
     storage_users,
+    swap_memory,
     version,
 )
 
@@ -61,6 +62,12 @@ class Watch:
         """Says that the storage, with the same values, is now on an unwritten draft or in PyTorch's own memory."""
         self.draft, self._digest, self.is_foreign = draft, None, False
 
+    def move_to_own_memory(self, storage: torch.UntypedStorage) -> None:
+        """Gives the storage ordinary memory with the same values, which does not count as a write."""
+        swap_memory(storage, storage.clone())
+        self.follow(None)
+        try_to_mark(whole_storage(storage))
+
     def poll(self, tensor: torch.Tensor) -> None:
         """Brings the count up to date, given any tensor on the storage."""
         if self.draft is not None:
@@ -90,6 +97,12 @@ def is_aliased_by_numpy(storage: torch.UntypedStorage) -> bool:
     return not storage.resizable() and storage_users(storage) > 1
 
 
+def unmark(tensor: torch.Tensor) -> None:
+    """Clears the mark, as a write would."""
+    if is_unwritten(tensor):
+        tensor.data_ptr()
+
+
 @functools.cache
 def protect_resizing() -> None:
     """Called before a process marks any storage."""
@@ -97,8 +110,8 @@ def protect_resizing() -> None:
     def unmarking(resize: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(resize)
         def unmark_and_resize(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and is_ordinary(tensor) and is_unwritten(tensor):
-                tensor.data_ptr()
+            if not torch.compiler.is_compiling() and is_ordinary(tensor):
+                unmark(tensor)
             return resize(tensor, *args, **kwargs)
 
         return unmark_and_resize
