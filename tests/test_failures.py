@@ -226,6 +226,33 @@ def test_object_that_a_helper_cannot_load(two, learner):
     assert_still_trains(two, model, optimizer)
 
 
+class Moody(nn.Identity):
+    def __getstate__(self):
+        if self.is_upset:
+            raise OSError("upset")
+        return self.__dict__
+
+
+def test_no_change_is_lost_when_looking_at_an_object_fails(two):
+    model, other = Moody(), nn.Identity()
+    model.is_upset = other.is_upset = False
+    other.inner = model
+
+    def step():
+        return other.is_upset, model.value
+
+    model.value = 1
+    assert on_each(two, step) == [(False, 1)] * 2
+    model.is_upset, model.value = True, 2
+    with pytest.raises(OSError, match="upset"):
+        two.run(step)
+    model.is_upset = False
+    assert on_each(two, step) == [(False, 2)] * 2
+    with pytest.raises(OSError, match="upset"):
+        two.run(lambda: setattr(model, "is_upset", replica_id() == 1))
+    assert on_each(two, lambda: model.is_upset) == [False] * 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Limits another process's memory.")
 def test_no_memory_left(learner):
     model, optimizer = learner

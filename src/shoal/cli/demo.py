@@ -1,5 +1,6 @@
 """`shoal demo`: an ordinary training loop, under any strategy."""
 
+import re
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,7 +22,8 @@ _MOST_HELD_OUT = 50_000
 def read_corpus(path: Path | None) -> torch.Tensor:
     """The bytes of a file, or of the language reference that ships with Python."""
     if path is None:
-        data = "\n".join(dict.fromkeys(topics.values())).encode()
+        # Its indentation and the rules of its tables are all that a short run would learn.
+        data = re.sub(r"[\s|+=*-]{2,}", " ", "\n".join(dict.fromkeys(topics.values()))).encode()
     elif path.stat().st_size > _LARGEST_TEXT:
         raise ValueError(f"{str(path)!r} has {path.stat().st_size:,} bytes, and the limit is 1 GiB. Use part of it.")
     else:

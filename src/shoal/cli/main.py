@@ -37,7 +37,7 @@ def demo(
             exists=True, dir_okay=False, help="A file to learn from. By default, Python's language reference."
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many batches to train on.")] = 400,
+    steps: Annotated[int, typer.Option(min=1, help="How many batches to train on.")] = 700,
     distribution_strategy: Annotated[
         str, _either_spelling("distribution_strategy", "off, default, one_device, mirrored or central_storage.")
     ] = "mirrored",

@@ -80,13 +80,18 @@ class HelperProcess:
         self._process.send_signal(ABORT_SIGNAL)
 
     @property
+    def has_ended(self) -> bool:
+        """Whether the process has gone."""
+        return self._ended.is_set()
+
+    @property
     def was_killed(self) -> bool:
         """Whether a signal has ended it."""
         return (self._process.returncode or 0) < 0
 
     def check(self) -> None:
         """Raises `UnavailableError` if the helper is lost."""
-        if self._ended.is_set():
+        if self.has_ended:
             raise UnavailableError(f"{self.name} {_describe_end(self._process.returncode)}.")
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:

@@ -87,9 +87,7 @@ class Client:
         counts = arguments.counts(strategy.loss_reduction)
         try:
             self._crew.set_in_call(True)
-            return self._run(
-                strategy, self._participant or self._start(strategy), (fn, args, kwargs), arguments, counts
-            )
+            return self._run(strategy, self._ready(strategy), (fn, args, kwargs), arguments, counts)
         except Abandoned:
             self._crew.close()
             self._crew, self._participant = Crew(self._setup), None
@@ -110,7 +108,14 @@ class Client:
         unshare_threads(self)
         self._heap.release()
 
-    def _start(self, strategy: Strategy) -> Participant:
+    def _ready(self, strategy: Strategy) -> Participant:
+        """This process's replica. At first, and when track has been lost, it starts with helpers that know nothing."""
+        with _ConnectionGuard():
+            self._crew.check_none_has_ended()
+            if self._participant is not None:
+                if not self._sender.graph.is_broken:
+                    return self._participant
+                self._crew.broadcast(Order.RESET)
         share_threads(self, self._size)
         make_current(self._device)
         with _ConnectionGuard():
@@ -137,6 +142,9 @@ class Client:
             return regroup_results(self._collect(me, result, copies), counts)
         finally:
             me.end()
+            while self._on_read:  # The step has failed.
+                variable, before = self._on_read.pop()
+                variable.undo_step(before)
 
     def _merge(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         strategy, me, counts = self._strategy(), self._participant, self._call.counts
@@ -247,13 +255,9 @@ class Client:
                 me.fail()
         finally:
             me.leave()
-            for variable, before in self._on_read:
-                variable.set_copies(before)
-            self._on_read = []
         failures: list[Failure] = self._replies()
         if any(failure.has_lost_track for failure in failures):
-            self._crew.broadcast(Order.RESET)
-            self._participant = None
+            self._sender.graph.is_broken = True
         elif me.effects is not None and me.reach is not None:
             self._sender.repair(me.effects, me.reach, [handle for failure in failures for handle in failure.changed])
         if not isinstance(error, Aborted):

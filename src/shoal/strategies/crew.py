@@ -80,6 +80,11 @@ class Crew:
         """Shows what the helpers have printed and warned."""
         self._output.show()
 
+    def check_none_has_ended(self) -> None:
+        """The quick part of `check`."""
+        if any(helper.has_ended for helper in self._helpers):
+            self.check()
+
     def check(self, patience: float = 0.0) -> None:
         """Raises `UnavailableError` if a helper is lost. `patience` allows for one that is just dying."""
         deadline = time.monotonic() + patience

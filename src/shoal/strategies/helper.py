@@ -182,10 +182,10 @@ class Helper:
         self._failing_ticks = None
         sys.stdout.flush()
         sys.stderr.flush()
-        has_lost_track = self._loading_error is not None
-        failure = Failure(None, self._accept_effects(), has_lost_track)
+        is_loading_error = self._loading_error is not None
+        failure = Failure(None, self._accept_effects(), is_loading_error or self._receiver.graph.is_broken)
         if not isinstance(error, Aborted):
-            error.add_note(f"Raised on {self._name}{', as it loaded the step' if has_lost_track else ''}.")
+            error.add_note(f"Raised on {self._name}{', as it loaded the step' if is_loading_error else ''}.")
             failure = failure._replace(error=self._sendable(error))
         self._send(Report.FAILED, *self._receiver.encode(failure))
 

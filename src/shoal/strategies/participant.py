@@ -1,6 +1,7 @@
 """One replica's part in a call. The client's replica and the helpers all go through this."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -91,8 +92,9 @@ class Participant:
         """Stops the step on every replica, and waits until it has stopped."""
         self.leave()
         self._group.fail()
-        if self.reach is not None and self.effects is None:
-            self._find_effects()
+        if self.reach is not None and self.effects is None and not self._graph.is_broken:
+            with suppress(Exception):  # The step's own error matters more, and a broken graph is replaced.
+                self._find_effects()
 
     def end(self) -> None:
         """Switches the process back."""

@@ -280,6 +280,11 @@ class SyncOnReadVariable(Variable):
             [new if count or keeps_idle else old for old, new, count in zip(before, after, counts, strict=True)]
         )
 
+    def undo_step(self, before: list[torch.Tensor]) -> None:
+        """Goes back to the copies from before a step that has failed."""
+        _assigned.discard(id(self))
+        self.set_copies(before)
+
     def _start_copies(self, replicas: int) -> None:
         self.set_copies([self._stored()] * replicas)
 

@@ -66,6 +66,8 @@ class Graph:
         self._obituaries: dict[int, weakref.ref[Any]] = {}
         self.on_full_collection: list[Callable[[], None]] = []
         """Each lets go of what it keeps only for speed."""
+        self.is_broken = False
+        """A walk has stopped halfway, so snapshots may hold changes that were never reported."""
         self._revision = 0
         self._observer: Observer
         self._token = object()
@@ -117,6 +119,9 @@ class Graph:
         try:
             with torch_internals.no_torch_function():
                 return self._walk(roots, observer)
+        except BaseException:
+            self.is_broken = True
+            raise
         finally:
             del self._observer
 
