@@ -69,7 +69,7 @@ def bench(
         list[str] | None, typer.Option(help="steps, all_reduce, calls or leaks. Repeat it for several. By default all.")
     ] = None,
     workload: Annotated[
-        list[str] | None, typer.Option(help="For steps: tiny, wide, cnn, lm or rec. Repeat it for several.")
+        list[str] | None, typer.Option(help="For steps: tiny, wide, cnn, lm, rec or deep. By default all but deep.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times each contender takes its turn.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 1.0,

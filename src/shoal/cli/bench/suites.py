@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from shoal.cli.bench.teams import Team, mpi_command, run_peer
-from shoal.cli.bench.workloads import WORKLOADS
+from shoal.cli.bench.workloads import STANDARD, WORKLOADS
 
 _CONTENDERS = ("shoal", "tuned DDP", "default DDP", "one process", "floor")
 _SIZES = {"4 B": 4, "4 KB": 4 << 10, "256 KB": 256 << 10, "4 MB": 4 << 20, "64 MB": 64 << 20}
@@ -37,7 +37,11 @@ class Settings:
     ) -> "Settings":
         """Raises `ValueError` for a name that is unknown."""
         return Settings(
-            _chosen("--suite", suites, SUITES), _chosen("--workload", workloads, WORKLOADS), rounds, seconds, tensorflow
+            _chosen("--suite", suites, SUITES),
+            _chosen("--workload", workloads or STANDARD, WORKLOADS),
+            rounds,
+            seconds,
+            tensorflow,
         )
 
 

@@ -57,5 +57,10 @@ WORKLOADS = {
     ),
 }
 
+STANDARD = list(WORKLOADS)
+
+# Shoal's worst case, which runs only when it is asked for: 330 tensors, and almost no arithmetic.
+WORKLOADS["deep"] = Workload(lambda: mlp(*[16] * 166), lambda: (torch.randn(64, 16), torch.randint(16, (64,))))
+
 MANY_MODULES = Workload(lambda: Transformer(8192, 32, 256, 18), lambda: _tokens(8192))
 """The model of lm with 18 layers, which makes 167 modules."""
