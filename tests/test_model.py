@@ -31,8 +31,6 @@ def test_contexts(two):
 def test_calls_in_the_wrong_context(two, three):
     with three.scope():
         foreign = shoal.Variable(1.0, name="foreign")
-    escaped = []
-    shoal.OneDeviceStrategy("cpu").run(lambda: escaped.append(1))
     for call, error, message in [
         (lambda: two.run(lambda: two.run(print)), RuntimeError, "cannot be called inside a step"),
         (lambda: two.run(lambda: two.reduce("sum", 1)), RuntimeError, r"get_replica_context\(\).all_reduce"),

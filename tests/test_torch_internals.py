@@ -94,7 +94,17 @@ def test_settings():
         torch.use_deterministic_algorithms(False)
 
 
+def test_kernel_choices():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert [read() for read, _ in internals.KERNEL_CHOICES] == [True, True, False, False, False]
+    for read, write in internals.KERNEL_CHOICES:
+        write(not (before := read()))
+        assert read() != before
+        write(before)
+
+
 def test_modules():
+    assert set(internals.GLOBAL_MODULE_HOOKS) <= vars(nn.modules.module).keys()
     layer = nn.BatchNorm2d(1)
     assert "weight" in getattr(layer, internals.PARAMETERS)
     assert "running_mean" in getattr(layer, internals.BUFFERS)
@@ -115,6 +125,7 @@ def test_optimizers(kind):
     weight = nn.Parameter(torch.ones(2))
     weight.grad, optimizer = torch.ones(2), kind([weight])
     internals.enable_step_hooks(optimizer)
+    assert internals.runs_step_hooks(kind.step)
     hooks = internals.count_step_hooks(optimizer)
     optimizer.register_step_pre_hook(lambda *_: pytest.fail("A hook was called."))
     assert internals.count_step_hooks(optimizer) == hooks + 1

@@ -8,8 +8,6 @@ import xxhash
 from shoal import torch_internals
 
 _Bytes = ctypes.c_char * 2**46  # One type for every length: ctypes is slow to make new ones.
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def view_bytes(owner: object, address: int, size: int) -> memoryview:
@@ -63,11 +61,6 @@ def tensor_bytes(dense: torch.Tensor) -> memoryview:
     dense = dense if dense.is_cpu else dense.cpu()
     address = torch_internals.storage_address(dense) + int(dense.storage_offset()) * dense.element_size()
     return view_bytes(dense, address, dense.nbytes)
-
-
-def are_bytes_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Compares two vectors of bytes of one length, on the CPU, at the speed of memory."""
-    return bool(_memcmp(first.data_ptr(), second.data_ptr(), first.nbytes) == 0)
 
 
 def digest(tensor: torch.Tensor) -> int:

@@ -43,11 +43,11 @@ def can_take_over(optimizer: optim.Optimizer, own_hooks: int) -> bool:
 class _Job:
     """What this replica updates of one parameter: at first the whole of it."""
 
-    __slots__ = ("is_regular", "is_split", "options", "state", "target", "weight")
+    __slots__ = ("is_regular", "options", "state", "target", "weight")
 
     def __init__(self, weight: Any, options: dict[str, Any], state: dict[str, Any]) -> None:
         self.weight = self.target = weight
-        self.options, self.state, self.is_split = options, state, False
+        self.options, self.state = options, state
         stride = weight.stride() if weight.is_cpu and not weight.grad.is_sparse else None
         self.is_regular = stride == weight.grad.stride() and memory.is_dense(weight) if stride is not None else False
         """The weight, its gradient and its state are laid out alike, and densely."""
@@ -98,7 +98,7 @@ class SplitUpdate:
         torch.autograd.graph.increment_version([job.weight for job in jobs])
 
     def _split(self, job: _Job, home: torch.Tensor) -> None:
-        rank, job.is_split = self._group.rank, True
+        rank = self._group.rank
         job.target = self._slice(home.detach(), rank)
         job.target.grad = self._slice(job.weight.grad, rank)
         job.state = {
