@@ -31,6 +31,10 @@ class _Running(NamedTuple):
     """Weights that are sure to be alike on every replica afterwards, and so need not be compared."""
     hidden_groups: list[dict[str, Any]] | None
 
+    def show_groups(self) -> None:
+        if self.hidden_groups is not None:
+            self.optimizer.param_groups = self.hidden_groups
+
 
 class Updates:
     """The optimizer steps of one call on one replica."""
@@ -75,8 +79,7 @@ class Updates:
     def after_step(self) -> None:
         """Ends what the matching `before_step` began."""
         running = self._running.pop()
-        if running.hidden_groups is not None:
-            running.optimizer.param_groups = running.hidden_groups
+        running.show_groups()
         if type(running.optimizer.state) is SharedState:
             running.optimizer.state.was_read = False
         with torch_internals.no_torch_function():
@@ -86,9 +89,7 @@ class Updates:
     def abandon(self) -> None:
         """Undoes the hiding of groups by a step that was interrupted."""
         while self._running:
-            running = self._running.pop()
-            if running.hidden_groups is not None:
-                running.optimizer.param_groups = running.hidden_groups
+            self._running.pop().show_groups()
 
     def _agree(
         self, inventory: Inventory, optimizer: Optimizer, weights: list[torch.Tensor], *, has_gradients: bool

@@ -9,12 +9,10 @@ import torch
 from shoal.runtime.mirror import kinds, pickling
 from shoal.runtime.mirror.bindings import Placeholder
 from shoal.runtime.mirror.code_nodes import BindingNode, ClassNode, CodeModuleNode, FunctionNode, words_of
-from shoal.runtime.mirror.graph import Graph, Observer, descendants
+from shoal.runtime.mirror.graph import Dropped, Graph, Observer, descendants
 from shoal.runtime.mirror.nodes import CONTENT, Node, OwnerNode
 from shoal.runtime.mirror.refusals import cannot_send, has_diverged
 from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, StorageNode
-
-Dropped = dict[Any, tuple[Node, ...]]
 
 
 class Edits(Observer):
@@ -120,7 +118,7 @@ def check_edit(node: Node, slots: Dropped) -> None:
 
 
 def _is_own_state(node: Node) -> bool:
-    return bool(getattr(node, "has_diverged", False) or getattr(node, "is_withheld", False))
+    return node.is_withheld or (type(node) is StorageNode and node.has_diverged)
 
 
 def _is_imported(node: BindingNode) -> bool:

@@ -12,7 +12,7 @@ from shoal.errors import MismatchError
 from shoal.runtime import memory
 from shoal.runtime.mirror import pickling
 from shoal.runtime.mirror.code_nodes import BindingNode
-from shoal.runtime.mirror.graph import Graph, Observer
+from shoal.runtime.mirror.graph import Dropped, Graph, Observer
 from shoal.runtime.mirror.nodes import Node, Scope
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, StorageNode
 
@@ -49,7 +49,7 @@ class Effects(Observer):
             return []
         return keys
 
-    def changed(self, node: Node, keys: list[Any], dropped: dict[Any, tuple[Node, ...]]) -> None:
+    def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
         if node.is_new:
             self.built.append(node)
         if node.is_new or len(keys) > 1 or keys[0] is not GRADIENT:

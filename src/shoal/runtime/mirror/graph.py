@@ -21,6 +21,9 @@ from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNo
 from shoal.runtime.mirror.value_nodes import ACCESS
 from shoal.runtime.mirror.writes import Watch, protect_resizing
 
+Dropped = dict[Any, tuple[Node, ...]]
+"""For each changed slot, the nodes that it had linked to."""
+
 _ANCHOR = "_shoal_anchor"
 
 
@@ -36,7 +39,7 @@ class Observer(ABC):
         """The handle of an object that is met for the first time."""
 
     @abstractmethod
-    def changed(self, node: Node, keys: list[Any], dropped: dict[Any, tuple[Node, ...]]) -> None:
+    def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
         """Reports a new node, or slots that changed, with the nodes that they had linked to."""
 
     def prepare(self, node: Node, keys: list[Any], forgiving: bool) -> list[Any]:
@@ -188,7 +191,7 @@ class Graph:
         is_reshaped = isinstance(node, ContainerNode) and (len(node.seen) != size or node.live is not live)
         if node.opaque:
             keys += [key for key in node.opaque if key not in keys and self._has_opaque_changed(node, key)]
-        dropped: dict[Any, tuple[Node, ...]] = {}
+        dropped: Dropped = {}
         keys = self._observer.prepare(node, keys, forgiving)
         for key in keys:
             is_reshaped |= self._link(node, key, dropped)
@@ -203,7 +206,7 @@ class Graph:
             self._observer.changed(node, keys, dropped)
         node.is_new = False
 
-    def _link(self, node: Node, key: Any, dropped: dict[Any, tuple[Node, ...]]) -> bool:
+    def _link(self, node: Node, key: Any, dropped: Dropped) -> bool:
         """Finds the nodes in one slot, and says whether they are other than before."""
         found: list[Node] = []
         opaque: list[tuple[object, int]] = []

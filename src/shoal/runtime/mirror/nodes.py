@@ -44,6 +44,8 @@ class Node(ABC):
     """The node lives as long as its object, and does not keep it alive. Other nodes live while one links to them."""
     is_code: ClassVar[bool] = False
     has_links: ClassVar[bool] = True
+    is_withheld = False
+    """It may have been derived from the first replica's own state, so helpers get a `Placeholder`."""
 
     def __init__(self, target: Any, handle: int, name: str, scope: Scope, freed: list[int]) -> None:
         self.get: Callable[[], Any] = weakref.ref(target) if self.resident else lambda: target

@@ -10,7 +10,7 @@ from shoal import torch_internals
 from shoal.runtime.channel import Message
 from shoal.runtime.mirror.bindings import Binding, Global, Missing, Placeholder
 from shoal.runtime.mirror.effects import Effects
-from shoal.runtime.mirror.graph import Graph, Observer
+from shoal.runtime.mirror.graph import Dropped, Graph, Observer
 from shoal.runtime.mirror.nodes import Node, OwnerNode, Scope
 from shoal.runtime.mirror.pickling import Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
@@ -27,7 +27,7 @@ class _Loading(Observer):
     def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
         return next(self._handles)
 
-    def changed(self, node: Node, keys: list[Any], dropped: dict[Any, tuple[Node, ...]]) -> None:
+    def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
         """The client knows."""
 
 

@@ -46,7 +46,7 @@ class Region:
         views = [(node, *view) for node in self._filled_nodes for view in node.views()]
         self._view_nodes, self._live_views, self._seen_views = zip(*views, strict=True)
 
-        # A tensor's class and attributes are part of its description.
+        # A tensor's class is part of its description.
         self._instances = [
             node for node in containers if isinstance(node, InstanceNode) and not isinstance(node, TensorNode)
         ]

@@ -163,7 +163,7 @@ class Sender:
         due = [(node, slots) for node, slots in due if node.get() is not None]
         for node, slots in due:
             check_edit(node, slots)
-        due = [(node, slots) for node, slots in due if not _is_withheld(node)]
+        due = [(node, slots) for node, slots in due if not node.is_withheld]
         if not due:
             return None, []
         new = [node for node, _ in due if not node.is_sent]
@@ -202,7 +202,7 @@ class Sender:
         if type(obj) is torch.device and obj.type != "cpu" and obj == self._device:
             return "local", self.graph.local_ids[id(self._device)]
         node = self.graph.find_id(id(obj))
-        if node is not None and _is_withheld(node):
+        if node is not None and node.is_withheld:
             return "withheld", has_diverged(node.name)
         return node.handle if node is not None and node.is_sent else None
 
@@ -223,10 +223,6 @@ def _own_mapped_weights(nodes: list[Node]) -> None:
         storage = node.get()
         if not is_aliased_by_numpy(storage) and any(storage.data_ptr() in mapping for mapping in mappings):
             node.watch.move_to_own_memory(storage)
-
-
-def _is_withheld(node: Node) -> bool:
-    return type(node) is OrdinaryTensorNode and node.is_withheld
 
 
 def _is_forgotten(node: Node) -> bool:

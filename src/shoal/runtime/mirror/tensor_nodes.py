@@ -74,8 +74,6 @@ class StorageNode(Node):
 class TensorNode(InstanceNode):
     """A tensor with its gradient, hooks and attributes."""
 
-    is_withheld = False
-    """It may have been derived from the first replica's own state, so helpers get a `Placeholder`."""
     description: Description = (None, None, None)
     gradient_stamp: Stamp = None
 
