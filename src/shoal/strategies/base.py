@@ -11,12 +11,15 @@ from typing import Any, Protocol, Self, final
 
 import torch
 
-from shoal import nest
+from shoal import nest, plain_data
+from shoal.collectives.tasks import OneTask, Tasks
 from shoal.data.batches import to_device
 from shoal.data.datasets import DistributedDataset, InputContext
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.strategies.placement import Placement
+from shoal.training.gradients import Gradient, gradients_so_far, has_deferred_gradient
+from shoal.training.randomness import SeedSequence
 from shoal.values import combining, scope, structures
 from shoal.values.calls import regroup_results
 from shoal.values.enums import ReduceOp
@@ -53,12 +56,15 @@ class Strategy(ClientOnly, ABC):
     _not_in_a_step = "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
     _is_default = _stores_variables_once = False
     _driver: Driver
+    _tasks: Tasks = OneTask()
     _running_thread: int | None = None
 
     def __init__(self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0) -> None:
         self._devices, self._device = tuple(devices), devices[rank]
         self._loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
-        self._placement = Placement(self._device)
+        self._replicas = range(len(devices))
+        """The ids of the client's own replicas."""
+        self._placement, self._seeds = Placement(self._device), SeedSequence(len(devices), self._device)
         self._is_closed = False
 
     def _drive_with(self, driver: Driver) -> None:
@@ -203,7 +209,7 @@ class Strategy(ClientOnly, ABC):
         self._check_is_cross_replica("state_dict")
         if not hasattr(obj, "state_dict"):
             raise TypeError(f"A {type(obj).__name__} has no state_dict. Pass a module, an optimizer or a scheduler.")
-        state = obj.state_dict()
+        state = plain_data.whole(self._state_of(obj))
         tensors = (leaf for leaf in nest.leaves(state) if isinstance(leaf, torch.Tensor))
         return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
 
@@ -225,6 +231,32 @@ class Strategy(ClientOnly, ABC):
     def __repr__(self) -> str:
         names = [f"cpu:{rank}" if device.type == "cpu" else str(device) for rank, device in enumerate(self._devices)]
         return f"{type(self).__name__}({names})"
+
+    # What a checkpoint needs. Every client calls these, in the same order.
+
+    def _state_of(self, obj: Any) -> Any:
+        """Its `state_dict`, to be read before the next step. Tensors that no process holds whole are `Rows`."""
+        return obj.state_dict()
+
+    def _load_state(self, obj: Any, state: Any) -> None:
+        """The inverse of `_state_of`, under any strategy. Any tensor may be given as `Rows`."""
+        obj.load_state_dict(plain_data.whole(state))
+
+    def _gradients_of(self, weights: Sequence[torch.Tensor]) -> list[Gradient]:
+        """The global gradient of each weight so far, including what `no_sync` has left unreduced."""
+        if not any(self._tasks.exchange("reading gradients", any(map(has_deferred_gradient, weights)))):
+            return [weight.grad for weight in weights]
+        state = self._random_state()
+        gradients: list[Gradient] = self.local_results(self.run(gradients_so_far, args=(tuple(weights),)))[0]
+        self._set_random_state(state)
+        return gradients
+
+    def _random_state(self) -> dict[str, Any]:
+        """Plain data that decides every later draw of the script and of its steps."""
+        return self._seeds.state()
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        self._seeds.set_state(state)
 
     def _has_created(self, value: object) -> bool:
         return self._placement.has_placed(value)

@@ -29,7 +29,6 @@ from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
 from shoal.strategies.protocol import Call, Failure, Order, Setup, local_objects
 from shoal.strategies.solo import SoloDriver
 from shoal.training.inventory import Inventory, objects
-from shoal.training.randomness import SeedSequence
 from shoal.values import scope
 from shoal.values.calls import Arguments, detached, part_for, regroup_arguments, regroup_results
 from shoal.values.per_replica import Counts
@@ -65,7 +64,7 @@ class Client:
         self._setup, self._device, self._size = setup, setup.devices[0], len(setup.devices)
         self._has_accelerators = any(device.type != "cpu" for device in setup.devices)
         self._strategy = weakref.ref(strategy)
-        self._seeds, self._serials, self._heap = SeedSequence(self._size), itertools.count(), Heap()
+        self._seeds, self._serials, self._heap = strategy._seeds, itertools.count(), Heap()
         self._loss: UnavailableError | None = None
         self._sender: Sender
         self._surroundings: Surroundings

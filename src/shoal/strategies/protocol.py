@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal.collectives.cross_device_ops import CrossDeviceOps, Engine
-from shoal.training.randomness import Seeds, generators
+from shoal.runtime.generators import NUMPY, PYTHON
+from shoal.training.randomness import Seeds
 from shoal.values.enums import ReduceOp
 from shoal.values.per_replica import Counts
 
@@ -82,9 +83,6 @@ class Failure(NamedTuple):
     """It could not load what it was sent, so the client must send everything again."""
 
 
-_GENERATORS = generators()
-
-
 def local_objects(strategy: Any, device: torch.device) -> list[object]:
     """What stands for the helper's own counterpart when a step refers to it."""
-    return [strategy, device, *_GENERATORS]
+    return [strategy, device, torch.default_generator, PYTHON, NUMPY]

@@ -13,7 +13,7 @@ from shoal.data.batches import to_device
 from shoal.runtime.devices import make_current
 from shoal.runtime.interrupts import shield
 from shoal.strategies.base import Strategy
-from shoal.training.randomness import SeedSequence, Streams
+from shoal.training.randomness import Streams
 from shoal.values import scope
 from shoal.values.calls import Arguments, detached, part_for
 from shoal.values.replica import ReplicaContext
@@ -25,7 +25,7 @@ class SoloDriver:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._group = SoloGroup(device)
-        self._seeds, self._streams = SeedSequence(1), Streams(0, device)
+        self._streams = Streams(0, device)
         self._seen_code: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def context(self, strategy: Strategy) -> ReplicaContext:
@@ -37,7 +37,7 @@ class SoloDriver:
         if Arguments([("args", args), ("kwargs", kwargs)], 1).distributed:
             args, kwargs = part_for(0, (args, kwargs), (1,), partial(to_device, device=self._device))
         try:
-            self._streams.start(self._seeds.next())
+            self._streams.start(strategy._seeds.next())
             scope.set_replica(self.context(strategy))
             with self._adopting(strategy, fn):
                 return detached(shield.exposed(fn, args, kwargs), copy=False)

@@ -45,6 +45,14 @@ def has_deferred_gradient(weight: torch.Tensor) -> bool:
     return bool(_deferred) and _take_stock(weight)[1] is not None
 
 
+def gradients_so_far(weights: Sequence[torch.Tensor]) -> list[Gradient]:
+    """A step that returns the global gradient of each weight, with its deferred part. It changes nothing."""
+    replica: Any = scope.current_replica()
+    stock = [_take_stock(weight) for weight in weights]
+    totals = Gradients(replica)._reduce(list(weights), [_scaled(local, 1.0) for _, local in stock], 1.0)
+    return [_add(total, reduced) for (reduced, _), total in zip(stock, totals, strict=True)]
+
+
 class Gradients:
     """Reduces the gradients of one call on one replica."""
 

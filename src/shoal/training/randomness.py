@@ -1,4 +1,4 @@
-"""A random stream for each replica, which leaves the client's own streams untouched.
+"""A random stream for each replica and each call, which leaves the client's own streams untouched.
 
 The streams follow from the client's generators as they were when they were last seeded.
 """
@@ -15,22 +15,22 @@ import torch
 import xxhash
 
 from shoal import torch_internals
+from shoal.runtime import generators
+from shoal.runtime.generators import NUMPY, PYTHON
 from shoal.runtime.memory import digest, view_bytes
 from shoal.values import scope
 
-Origin = tuple[int, int]
-"""The seed of a stream that runs on from call to call, and how many times its library had been seeded."""
-Seeds = tuple[int, Origin, Origin]
-"""One call's seed for PyTorch, and the origins for `random` and NumPy, which are slow to seed."""
+Seeds = tuple[int, ...]
+"""One call's seeds for PyTorch, `random` and NumPy."""
 
 _reseedings: Counter[str] = Counter()
 _numpy: Any = np.random
-_python: Any = random.random.__self__  # type: ignore[attr-defined]
 
-
-def generators() -> list[object]:
-    """The process's own generators. A step that refers to one means its replica's."""
-    return [torch.default_generator, _python, np.random.rand.__self__]  # type: ignore[attr-defined]
+_FINGERPRINTS: list[Callable[[], int]] = [
+    lambda: digest(torch.get_rng_state()),
+    lambda: _hash(random.getstate()),
+    lambda: _hash([np.ravel(part).tolist() for part in NUMPY.get_state(legacy=False)["state"].values()]),
+]
 
 
 @functools.cache
@@ -55,76 +55,85 @@ def _count_reseedings() -> None:
 class SeedSequence:
     """On the client: the seeds of one call after another."""
 
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, replicas: int, device: torch.device) -> None:
         _count_reseedings()
-        self._replicas = replicas
-        self._torch = 0
-        self._torch_epoch: object = None
-        self._random = self._numpy = (0, -1)
+        self._replicas, self._device = replicas, device
+        self._seeds = [0, 0, 0]
+        self._epochs: list[object] = [None, None, None]
 
     def next(self) -> Seeds:
         """The first replica's seeds. The others add their ids."""
-        if (epoch := (_reseedings["torch"], torch.default_generator.initial_seed())) != self._torch_epoch:
-            self._torch_epoch, self._torch = epoch, digest(torch.get_rng_state()) >> 2
-        if _reseedings["random"] != self._random[1]:
-            self._random = _hash(random.getstate()), _reseedings["random"]
-        if _reseedings["numpy"] != self._numpy[1]:
-            state: Any = np.random.get_state(legacy=False)["state"]
-            self._numpy = _hash([np.ravel(part).tolist() for part in state.values()]), _reseedings["numpy"]
-        self._torch += self._replicas
-        return self._torch, self._random, self._numpy
+        if (epochs := _epochs()) != self._epochs:
+            for library, fingerprint in enumerate(_FINGERPRINTS):
+                if epochs[library] != self._epochs[library]:
+                    self._seeds[library] = fingerprint() >> 2
+            self._epochs = epochs
+        self._seeds = [seed + self._replicas for seed in self._seeds]
+        return tuple(self._seeds)
+
+    def state(self) -> dict[str, Any]:
+        """Plain data that decides every later draw of the script and of its steps."""
+        is_current = [now == then for now, then in zip(_epochs(), self._epochs, strict=True)]
+        state = {
+            "script": generators.get_state(),
+            "steps": [seed if current else None for seed, current in zip(self._seeds, is_current, strict=True)],
+        }
+        if self._device.type != "cpu":
+            state[self._device.type] = torch.get_device_module(self._device).get_rng_state(self._device)
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes what `state` returned, under any strategy."""
+        generators.set_state(state["script"])
+        if self._device.type in state:
+            torch.get_device_module(self._device).set_rng_state(state[self._device.type], self._device)
+        self._seeds = [seed or 0 for seed in state["steps"]]
+        self._epochs = [None if seed is None else now for seed, now in zip(state["steps"], _epochs(), strict=True)]
 
 
 class Streams:
     """On a replica: switches the process's generators to the replica's streams, and back."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank, self._device = rank, device
-        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-        self._origins: tuple[Origin | None, Origin | None] = None, None
-        self._python_state = _twister_of(_python)
-        self._python: tuple[bytes, Any] = b"", None
-        self._numpy: Any = None
+        self._rank = rank
+        self._generators = [torch.default_generator]
+        if device.type != "cpu":
+            self._generators.append(_DeviceGenerator(device))  # type: ignore[arg-type]
+        self._python_state, self._numpy = _twister_of(PYTHON), np.random.MT19937()
         self._saved: tuple[Any, ...] = ()
 
     def start(self, seeds: Seeds) -> None:
         """Switches to this replica's streams for one call."""
-        if seeds[1:] != self._origins:
-            self._restart(seeds[1], seeds[2])
-        generator, on_device = torch.default_generator, None
-        if self._accelerator:
-            on_device = self._accelerator.get_rng_state(self._device)
-            self._accelerator.manual_seed(seeds[0] + self._rank)
-        self._saved = (
-            generator.get_state(),
-            self._switch_python(self._python),
-            _numpy.get_bit_generator(),
-            on_device,
-        )
-        generator.manual_seed(seeds[0] + self._rank)
+        states = [generator.get_state() for generator in self._generators]
+        self._saved = states, self._python_state.tobytes(), PYTHON.gauss_next, _numpy.get_bit_generator()
+        for generator in self._generators:
+            generator.manual_seed(seeds[0] + self._rank)
+        PYTHON.seed(seeds[1] + self._rank)
         _numpy.set_bit_generator(self._numpy)
+        NUMPY.seed((seeds[2] + self._rank) & 0xFFFFFFFF)
 
     def stop(self) -> None:
         """Switches back, if `start` was called."""
         if self._saved:
-            (on_cpu, python, numpy, on_device), self._saved = self._saved, ()
-            torch.default_generator.set_state(on_cpu)
-            self._python = self._switch_python(python)
+            (states, self._python_state[:], PYTHON.gauss_next, numpy), self._saved = self._saved, ()
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
             _numpy.set_bit_generator(numpy)
-            if self._accelerator:
-                self._accelerator.set_rng_state(on_device, self._device)
 
-    def _restart(self, python: Origin, numpy: Origin) -> None:
-        if python != self._origins[0]:
-            self._python = _twister_of(random.Random(python[0] + self._rank)).tobytes(), None
-        if numpy != self._origins[1]:
-            self._numpy = np.random.MT19937([numpy[0], self._rank])
-        self._origins = python, numpy
 
-    def _switch_python(self, new: tuple[bytes, Any]) -> tuple[bytes, Any]:
-        old = self._python_state.tobytes(), _python.gauss_next
-        self._python_state[:], _python.gauss_next = new
-        return old
+class _DeviceGenerator:
+    """An accelerator's default generator, through the functions that every kind of accelerator has."""
+
+    def __init__(self, device: torch.device) -> None:
+        module = torch.get_device_module(device)
+        self.manual_seed = module.manual_seed
+        self.get_state = functools.partial(module.get_rng_state, device)
+        self.set_state = functools.partial(module.set_rng_state, device=device)
+
+
+def _epochs() -> list[object]:
+    """For each library, something that changes whenever the script seeds it."""
+    return [(_reseedings["torch"], torch.default_generator.initial_seed()), _reseedings["random"], _reseedings["numpy"]]
 
 
 def _twister_of(generator: random.Random) -> memoryview:
@@ -134,4 +143,4 @@ def _twister_of(generator: random.Random) -> memoryview:
 
 
 def _hash(state: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(state).encode()) >> 2
+    return xxhash.xxh3_64_intdigest(repr(state).encode())

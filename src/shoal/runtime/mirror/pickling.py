@@ -18,6 +18,7 @@ import xxhash
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from shoal import torch_internals
+from shoal.plain_data import DTYPES
 from shoal.runtime import memory
 from shoal.runtime.channel import Message
 from shoal.runtime.mirror import bindings, origins
@@ -31,7 +32,6 @@ Namer = Callable[[Any], object]
 SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 CACHED_FUNCTION = type(functools.cache(len))
 
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _SMALL_PICKLE = 4096
 
@@ -157,11 +157,11 @@ class Decoder(pickle.Unpickler):
 
     def persistent_load(self, name: Any) -> Any:
         if type(name) is str:
-            return _DTYPES[name]
+            return DTYPES[name]
         if type(name) is not tuple or name[0] not in ("blob", "scalar"):
             return self._find(name)
         if name[0] == "scalar":
-            return torch.tensor(name[1], dtype=_DTYPES[name[2]], device="cpu" if name[3] else self._device)
+            return torch.tensor(name[1], dtype=DTYPES[name[2]], device="cpu" if name[3] else self._device)
         _, index, stays_on_cpu, *layout = name
         if index not in self._decoded:
             self._decoded[index] = self._decode_blob(self._blobs[index], stays_on_cpu, layout)
@@ -174,7 +174,7 @@ class Decoder(pickle.Unpickler):
             return storage
         dtype, requires_grad, *sizes = layout
         rank = len(sizes) // 2
-        tensor = memory.on_storage(storage, _DTYPES[dtype], 0, tuple(sizes[:rank]), tuple(sizes[rank:]))
+        tensor = memory.on_storage(storage, DTYPES[dtype], 0, tuple(sizes[:rank]), tuple(sizes[rank:]))
         return tensor.requires_grad_() if requires_grad else tensor
 
 
