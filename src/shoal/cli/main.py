@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.errors import UnavailableError
+
 app = typer.Typer(
     help="The distribution strategies of tf.distribute, for PyTorch.",
     no_args_is_help=True,
@@ -27,6 +29,15 @@ def _checking_options() -> Iterator[None]:
     except ValueError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
+
+
+@contextmanager
+def _reaching_others() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnavailableError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -61,6 +72,35 @@ def demo(
         strategy = build(*arguments) or get_strategy()
     with strategy:
         demo.train_and_show(strategy, corpus, steps)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def launch(
+    script: Annotated[str, typer.Argument(help="What every task runs.", show_default=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to the script.")] = None,
+    workers: Annotated[int, typer.Option(min=0, help="How many workers, besides any chief.")] = 1,
+    ps: Annotated[int, typer.Option(min=0, help="How many parameter servers.")] = 0,
+    chief: Annotated[bool, typer.Option("--chief", help="Add a chief. Without one, worker 0 acts as it.")] = False,
+    evaluator: Annotated[bool, typer.Option("--evaluator", help="Add an evaluator.")] = False,
+    max_restarts: Annotated[
+        int, typer.Option("--max-restarts", "--max_restarts", min=0, help="How often to start again after a failure.")
+    ] = 0,
+    module: Annotated[bool, typer.Option("--module", "-m", help="Run the script as `python -m` does.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Place the tasks on this Ray cluster: host:port, or auto.")
+    ] = None,
+    cpus_per_task: Annotated[float | None, typer.Option(min=0, help="What to ask Ray for. By default 1.")] = None,
+    gpus_per_task: Annotated[float | None, typer.Option(min=0, help="What to ask Ray for. By default 0.")] = None,
+) -> None:
+    """Run a script as every task of a cluster, on this host or on Ray."""
+    from shoal.cli import launch
+    from shoal.launcher.job import Job
+
+    with _checking_options(), _reaching_others():
+        command = launch.python_arguments(script, arguments or [], is_module=module)
+        job = Job(command, workers, ps, chief, evaluator, max_restarts)
+        status = launch.run(job, ray, cpus_per_task, gpus_per_task)
+    raise typer.Exit(status)
 
 
 @app.command()
