@@ -169,12 +169,7 @@ def test_variables(strategies, case):
         )
 
 
-def is_for_one_machine(case):
-    name = case["args"].get("distribution_strategy")
-    return case["function"] == "get_distribution_strategy" and name != "multi_worker_mirrored"
-
-
-@cases("factory", is_for_one_machine)
+@cases("factory", lambda case: case["function"] == "get_distribution_strategy")
 def test_factory(case):
     options = {
         "distribution_strategy": "mirrored",
@@ -191,12 +186,19 @@ def test_factory(case):
             "cross_device_ops": "nccl",
             "num_packs": 1,
         }
-    is_dropped = algorithm == "bogus" or (algorithm is None and options["num_packs"] != 1)  # Wart.
+    has_packs = algorithm is not None and options["distribution_strategy"] != "multi_worker_mirrored"
+    is_dropped = algorithm == "bogus" or (options["num_packs"] != 1 and not has_packs)  # Wart.
     if is_dropped or ("error" in case and result is None):
         with pytest.raises(ValueError, match=r"num_gpus|num_packs|all_reduce_alg|distribution_strategy"):
             recipe_for(*options.values())
     elif result is None:
         assert shoal.get_distribution_strategy(**options) is None
+    elif result["kind"] == "multi_worker_mirrored":
+        build, arguments = recipe_for(*options.values())
+        assert build.func is shoal.MultiWorkerMirroredStrategy
+        assert arguments == [None, shoal.CommunicationOptions(implementation=result["communication"])]
+        # Wart: num_gpus was dropped.
+        assert build.keywords["devices"] == ([f"gpu:{index}" for index in range(options["num_gpus"])] or ["cpu:0"])
     else:
         build, arguments = recipe_for(*options.values())
         devices = [name.removeprefix("device:").lower() for name in result["devices"]]

@@ -32,6 +32,7 @@ def test_numpy_alias_can_be_noticed():
     assert internals.storage_users(storage) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch 2.11 cannot swap memory.")
 def test_swap_memory_moves_every_view():
     view, other = torch.zeros(4)[2:], torch.arange(4.0)
     internals.swap_memory(view.untyped_storage(), other.untyped_storage())
@@ -138,7 +139,7 @@ def test_optimizers(kind):
 
 
 def test_process_group():
-    group = internals.process_group("gloo", torch.distributed.HashStore(), 0, 1, datetime.timedelta(seconds=60))
+    group = internals.process_group("gloo", torch.distributed.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=60))
     assert group.size() == 1
     assert not torch.distributed.is_initialized()
 

@@ -1,11 +1,25 @@
 """The distribution strategies of `tf.distribute`, for PyTorch.
 
 These are the public names. Each is imported when it is first used, so that `import shoal` does not load PyTorch.
+
+PYTEST_DONT_REWRITE, since the package is also a plugin of pytest.
 """
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.cluster.discovery import configure_cluster as configure_cluster
+    from shoal.cluster.resolvers import ClusterResolver as ClusterResolver
+    from shoal.cluster.resolvers import SageMakerClusterResolver as SageMakerClusterResolver
+    from shoal.cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
+    from shoal.cluster.resolvers import TFConfigClusterResolver as TFConfigClusterResolver
+    from shoal.cluster.resolvers import VertexClusterResolver as VertexClusterResolver
+    from shoal.cluster.resolvers_by_rank import MPIClusterResolver as MPIClusterResolver
+    from shoal.cluster.resolvers_by_rank import SlurmClusterResolver as SlurmClusterResolver
+    from shoal.cluster.resolvers_by_rank import TorchrunClusterResolver as TorchrunClusterResolver
+    from shoal.cluster.spec import ClusterSpec as ClusterSpec
+    from shoal.collectives.communication import CommunicationImplementation as CommunicationImplementation
+    from shoal.collectives.communication import CommunicationOptions as CommunicationOptions
     from shoal.collectives.cross_device_ops import HierarchicalCopyAllReduce as HierarchicalCopyAllReduce
     from shoal.collectives.cross_device_ops import NcclAllReduce as NcclAllReduce
     from shoal.collectives.cross_device_ops import ReductionToOneDevice as ReductionToOneDevice
@@ -23,6 +37,7 @@ if TYPE_CHECKING:
     from shoal.strategies.factory import get_distribution_strategy as get_distribution_strategy
     from shoal.strategies.factory import get_strategy_scope as get_strategy_scope
     from shoal.strategies.mirrored import MirroredStrategy as MirroredStrategy
+    from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from shoal.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
     from shoal.training.batch_norm import sync_batch_norm as sync_batch_norm
     from shoal.training.losses import get_loss_reduction as get_loss_reduction
@@ -52,10 +67,11 @@ if TYPE_CHECKING:
 else:
     import ast
     import importlib
+    from pathlib import Path
 
     _HOMES = {
         alias.name: node.module
-        for node in ast.walk(ast.parse(__loader__.get_source(__name__)))
+        for node in ast.walk(ast.parse(Path(__file__).read_text("utf-8")))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("shoal.")
         for alias in node.names
     }

@@ -27,6 +27,8 @@ class Rows(ABC):
 
 Tensors = dict[str, torch.Tensor | Rows]
 
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
@@ -37,8 +39,6 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "device": (torch.device, str, torch.device),
     "dtype": (torch.dtype, str, lambda name: DTYPES[name]),
 }
-
-DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 def encode(value: Any, name: str = "") -> tuple[Any, Tensors]:
@@ -110,8 +110,8 @@ def _encode(value: Any, path: str, tensors: Tensors) -> Any:
             items = [[_encode(key, path, tensors), child(key, item)] for key, item in value.items()]
             # A module's state_dict keeps the versions of its layers in an attribute.
             return {tag: [items, _encode(getattr(value, "_metadata", None), path, tensors)]}
-    if (kind := nest.kind(value)) is not None:
-        plain = {"list": list, "tuple": tuple}.get(kind, nest.entries)(value)
+    if (container := nest.kind(value)) is not None:
+        plain = {"list": list, "tuple": tuple}.get(container, nest.entries)(value)
         return {"class": [cls.__qualname__, _encode(plain, path, tensors)]}
     raise TypeError(
         f"{f'`{path}`' if path else 'The value'} is a {cls.__name__}, and only plain data can be stored or sent to "

@@ -42,6 +42,9 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # PyTorch 2.11 cannot.
+
+
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Exchanges the memory of two storages of one size. Every view of each follows."""
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
@@ -107,6 +110,11 @@ SEEDING = (torch.random, "_manual_seed_impl")
 
 # Optimizers
 
+STEP_IS_TRACKED = "_wrapped_by_lr_scheduler"
+"""An attribute of `optimizer.step` that keeps schedulers from wrapping it."""
+STEPS_ELSEWHERE = {"_opt_called": True, "_step_supports_amp_scaling": False}
+"""Attributes with which schedulers do not warn that it has never stepped, and `GradScaler` unscales by itself."""
+
 
 def enable_step_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Does for the optimizer's class what its constructor would have done."""
@@ -139,8 +147,8 @@ def create_state(optimizer: Any) -> None:
 # torch.distributed
 
 
-def process_group(engine: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """A group between the processes of this host that `torch.distributed` does not know of."""
+def process_group(engine: str, store: Any, rank: int, size: int, ip: str, timeout: timedelta) -> Any:
+    """A group that `torch.distributed` does not know of. Gloo listens on `ip` alone."""
     engines: Any = torch.distributed
     if engine == "nccl":
         options = engines.ProcessGroupNCCL.Options()
@@ -148,7 +156,7 @@ def process_group(engine: str, store: Any, rank: int, size: int, timeout: timede
         return engines.ProcessGroupNCCL(store, rank, size, options)
     options = engines.ProcessGroupGloo._Options()
     options._timeout = timeout
-    options._devices = [engines.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._devices = [engines.ProcessGroupGloo.create_device(hostname=ip)]
     return engines.ProcessGroupGloo(store, rank, size, options)
 
 

@@ -8,13 +8,12 @@ from typing import Literal, final
 
 import torch
 
-from shoal.collectives.group import Group, Plan, Route
-from shoal.collectives.shared_memory import SharedMemoryGroup
-from shoal.collectives.star import Star
-from shoal.collectives.torch_distributed import TorchDistributedGroup
+from shoal.collectives.group import Plan, Route
 from shoal.runtime.shared_memory import has_anonymous_memory
 
-Engine = Literal["shared memory", "gloo", "nccl"]
+Carrier = Literal["shared memory", "gloo", "nccl"]
+
+NCCL_BUCKET, GLOO_BUCKET = 25 << 20, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,16 @@ class CrossDeviceOps(ABC):  # noqa: B024
         if self.num_packs is not None and (type(self.num_packs) is not int or self.num_packs < 0):
             raise ValueError(f"num_packs={self.num_packs!r} is not valid. Give 1 or more, or 0 for no packing.")
 
-    def engine(self, devices: Sequence[torch.device]) -> Engine:
+    def carrier(self, devices: Sequence[torch.device]) -> Carrier:
         """What carries tensors between these devices. It raises `ValueError` if this way cannot."""
         if _are_distinct_gpus(devices) and torch.distributed.is_nccl_available():
             return "nccl"
         return "shared memory" if has_anonymous_memory() else "gloo"
+
+    def plan(self, devices: Sequence[torch.device]) -> Plan:
+        rounds = self.rounds(len(devices))
+        can_overlap = rounds is None and self.num_packs is None and self.carrier(devices) == "nccl"
+        return Plan(rounds, self.num_packs, NCCL_BUCKET if can_overlap else None)
 
     def rounds(self, replicas: int) -> list[list[Route]] | None:
         """See `Plan.rounds`."""
@@ -54,7 +58,7 @@ class FastestAllReduce(CrossDeviceOps):
 class SharedMemoryAllReduce(CrossDeviceOps):
     """Every replica adds up the others' tensors in memory that they share."""
 
-    def engine(self, devices: Sequence[torch.device]) -> Engine:
+    def carrier(self, devices: Sequence[torch.device]) -> Carrier:
         if not has_anonymous_memory():
             raise ValueError(
                 "SharedMemoryAllReduce needs memfd_create, which this platform lacks. "
@@ -70,8 +74,8 @@ class NcclAllReduce(CrossDeviceOps):
 
     num_packs: int | None = 1
 
-    def engine(self, devices: Sequence[torch.device]) -> Engine:
-        if super().engine(devices) != "nccl":
+    def carrier(self, devices: Sequence[torch.device]) -> Carrier:
+        if super().carrier(devices) != "nccl":
             raise ValueError(
                 f"NCCL needs a CUDA device for each replica, and the devices are {', '.join(map(str, devices))}. "
                 "Leave cross_device_ops or all_reduce_alg out, and the strategy picks what works."
@@ -100,14 +104,6 @@ class ReductionToOneDevice(CrossDeviceOps):
 
     def rounds(self, replicas: int) -> list[list[Route]]:
         return [[(rank, 0) for rank in range(1, replicas)]]
-
-
-def connect(star: Star, devices: Sequence[torch.device], engine: Engine, ops: CrossDeviceOps) -> Group:
-    """Forms a group. Every replica calls this."""
-    plan = Plan(ops.rounds(len(devices)), ops.num_packs)
-    if engine == "shared memory":
-        return SharedMemoryGroup(star, devices, plan)
-    return TorchDistributedGroup(star, devices, plan, engine)
 
 
 def _are_distinct_gpus(devices: Sequence[torch.device]) -> bool:

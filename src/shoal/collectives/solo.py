@@ -15,6 +15,9 @@ class SoloGroup(Group):
     def __init__(self, device: torch.device) -> None:
         super().__init__(0, [device], Plan())
 
+    def _meet(self, call: str, payload: bytes) -> list[bytes]:
+        return [payload]
+
     def _swap(self, note: bytes) -> list[bytes]:
         return [note]
 

@@ -29,6 +29,9 @@ class Star:
             channel.send(0, dumps(notes))
         return notes
 
+    def close(self) -> None:
+        """The sockets close with their processes."""
+
     def share_descriptor(self, descriptor: int | None) -> int:
         """Gives every replica the open file that the first passes in."""
         if descriptor is None:

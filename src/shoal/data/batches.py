@@ -11,7 +11,7 @@ import torch
 
 from shoal import nest
 from shoal.values.combining import is_list_of_examples
-from shoal.values.per_replica import PerReplica
+from shoal.values.per_replica import Counts, PerReplica
 
 _PASSED_WHOLE = (str, bytes, Number, type(None), np.generic, np.ndarray, torch.Tensor, torch.dtype, torch.device)
 _TOP = "batch"
@@ -27,25 +27,42 @@ def to_device(batch: Any, device: torch.device) -> Any:
     )
 
 
+def even_counts(examples: int, replicas: int) -> Counts:
+    """Sizes that differ by at most one, the larger first."""
+    return tuple(examples // replicas + (rank < examples % replicas) for rank in range(replicas))
+
+
 @dataclass(frozen=True)
 class Splitter:
     """A batch is a nest of *columns*, each of which has one row for each example."""
 
+    own: range
+    """The ids of the client's replicas."""
     replicas: int
     is_stacked: bool
     """The batches come from PyTorch's default collation, which leaves no list of records."""
 
-    def split(self, batch: Any) -> Any:
-        """The batch with each column split in order, into pieces whose sizes differ by at most one."""
+    def split(self, batch: Any, counts: Counts | None = None) -> Any:
+        """The client's pieces of a global batch, which is split in order into sizes that differ by at most one.
+
+        With `counts`, the batch has only the client's own examples, or one to repeat if it has none.
+        """
         lengths: dict[str, int] = {}
-        cuts: dict[int, tuple[Any, list[tuple[int, int]]]] = {}
+        cuts: dict[int, tuple[Counts, list[tuple[int, int]]]] = {}
+        own = slice(self.own.start, self.own.stop)
 
         def split_column(column: Any, name: str) -> PerReplica:
             size = lengths[name] = column.shape[0] if isinstance(column, torch.Tensor) else len(column)
             if size not in cuts:
-                counts = tuple(size // self.replicas + (rank < size % self.replicas) for rank in range(self.replicas))
-                cuts[size] = counts if size else None, list(pairwise(accumulate(counts, initial=0)))
-            return PerReplica([_rows(column, name, *bounds) for bounds in cuts[size][1]], cuts[size][0], is_batch=True)
+                each = counts or even_counts(size, self.replicas)
+                cuts[size] = (
+                    each,
+                    list(pairwise(accumulate(each[own], initial=0 if counts else sum(each[: own.start])))),
+                )
+            each, bounds = cuts[size]
+            parts = [_rows(column, name, *pair) for pair in bounds]
+            spare = None if any(each[own]) else _rows(column, name, 0, min(1, size))
+            return PerReplica(parts, each if any(each) else None, is_batch=True, spare=spare)
 
         pieces = self._map_columns(split_column, _check_can_be_shared, batch, _TOP)
         if not lengths:
@@ -61,22 +78,20 @@ class Splitter:
             )
         return pieces
 
-    def join(self, batches: Sequence[Any]) -> Any:
-        """One distributed batch, of a batch for each replica. The last replicas may have none."""
-        idle = self.replicas - len(batches)
-        empty = (
-            self._map_columns(lambda column, name: _rows(column, name, 0, 0), None, batches[0], _TOP) if idle else None
-        )
-        counts = (*map(self._count, batches), *[0] * idle)
+    def join(self, batches: Sequence[Any], model: Any, counts: Counts) -> Any:
+        """One distributed batch, of a batch for each of the client's replicas. Those that lack one repeat `model`."""
+        idle = len(self.own) - len(batches)
+        empty = self._map_columns(lambda column, name: _rows(column, name, 0, 0), None, model, _TOP) if idle else None
 
         def join(parts: list[Any], is_top: bool = False) -> Any:
             if nest.kind(parts[0]) and not self._is_column(parts[0], is_top) and nest.difference(parts) is None:
                 return nest.map_together(join, parts)
-            return PerReplica(parts, counts if any(counts) else None, is_batch=True)
+            return PerReplica(parts[1:], counts if any(counts) else None, is_batch=True, spare=parts[0])
 
-        return join([*batches, *[empty] * idle], is_top=True)
+        return join([model, *batches, *[empty] * idle], is_top=True)
 
-    def _count(self, batch: Any) -> int:
+    def count(self, batch: Any) -> int:
+        """The examples in a batch."""
         lengths: list[int] = []
         self._map_columns(lambda column, _: lengths.append(len(column)), None, batch, _TOP)
         return lengths[0] if lengths else 1

@@ -37,7 +37,6 @@ def _write_environment(variables: dict[bytes, bytes]) -> None:
 
 _GENERAL: list[Setting] = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_num_threads, torch.set_num_threads),  # Sums round differently on other numbers of threads.
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch_internals.is_deterministic, _set_deterministic),
@@ -46,6 +45,9 @@ _GENERAL: list[Setting] = [
     *torch_internals.KERNEL_CHOICES,
     # A hook that a step registers must not take the key of one that the client registered.
     _attribute(RemovableHandle, "next_id"),
+]
+_OF_THE_HOST: list[Setting] = [
+    (torch.get_num_threads, torch.set_num_threads),  # Sums round differently on other numbers of threads.
     (os.getcwd, os.chdir),
     (vars(os.environb)["_data"].copy, _write_environment),  # The mapping itself decodes as it copies, slowly.
 ]
@@ -62,9 +64,9 @@ _NO_BLOCK = nullcontext()
 class Surroundings:
     """Reads the settings that matter on some kinds of device on the client, and repeats them on a helper."""
 
-    def __init__(self, kinds: set[str]) -> None:
+    def __init__(self, kinds: set[str], *, shares_host: bool = True) -> None:
         self._kinds = sorted(kinds | {"cpu"})
-        self._settings = _GENERAL + (_CUDA if "cuda" in kinds else [])
+        self._settings = _GENERAL + (_OF_THE_HOST if shares_host else []) + (_CUDA if "cuda" in kinds else [])
         self._readers = [read for read, _ in self._settings]
         self._values: list[Any] = []
         self._blocks: tuple[Any, ...] = ()

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import os
 import signal
 import socket
@@ -10,12 +9,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
+from shoal.cluster.timeouts import heartbeat_timeout
 from shoal.errors import UnavailableError
-from shoal.runtime.interrupts import ABORT_SIGNAL
+from shoal.runtime.interrupts import ABORT_SIGNAL, abort_own_step
 from shoal.runtime.pipes import SocketPipe, create_pipe, open_pipe
 from shoal.runtime.waiting import TICK, Patience
 
@@ -37,21 +38,12 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
-def frozen_timeout() -> float:
-    """The seconds after which a stopped process counts as lost."""
-    text = os.environ.get("SHOAL_HEARTBEAT_TIMEOUT", "").strip() or "30"
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise ValueError(f"SHOAL_HEARTBEAT_TIMEOUT={text!r} is not a positive number of seconds. Write 30, for example.")
-
-
 class HelperProcess:
     """One helper. It has a pipe for calls, and a link for its part in collectives."""
 
     def __init__(self, name: str, entry_module: str, patience: Patience) -> None:
         self.name = name
-        self._timeout = frozen_timeout()
+        self._timeout = heartbeat_timeout()
         calls, their_calls = create_pipe()
         self.calls = open_pipe(calls, patience, is_client=True)
         link, their_link = (end.detach() for end in socket.socketpair())
@@ -73,6 +65,8 @@ class HelperProcess:
         self._frozen_since: float | None = None
         self._ended = threading.Event()
         self.in_call = False
+        self.on_end: Callable[[], None] | None = None
+        """Another thread calls it if the helper ends during a call."""
         threading.Thread(target=self._await_end, name=f"shoal {name}", daemon=True).start()
 
     def abort_step(self) -> None:
@@ -120,7 +114,9 @@ class HelperProcess:
         self._process.wait()
         self._ended.set()
         while self.in_call:  # The client may be deep in a long step of its own.
-            signal.pthread_kill(threading.main_thread().ident or 0, ABORT_SIGNAL)
+            if self.on_end is not None:
+                self.on_end()
+            abort_own_step()
             time.sleep(TICK)
 
 

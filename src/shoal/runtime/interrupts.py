@@ -3,6 +3,8 @@
 import _signal  # type: ignore[import-not-found]  # `signal.signal` takes seven times as long, twice a call.
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -47,6 +49,19 @@ class Shield:
         finally:
             self._depth = depth
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """A block that Ctrl-C does not cut short, in a call or outside one."""
+        if self._listening:
+            with self:
+                yield
+        else:
+            try:
+                self.take_signals()
+                yield
+            finally:
+                self.release_signals()
+
     def take_signals(self) -> None:
         """Begins a call. Signals reach only the main thread, so a call from another is never interrupted."""
         self.pending, self.presses, self._depth = None, 0, 1
@@ -86,6 +101,11 @@ class Shield:
         interruption, self.pending = self.pending, None
         if interruption is not None:
             raise interruption
+
+
+def abort_own_step() -> None:
+    """From another thread: unwinds the step that this process is running, if the user's code is."""
+    signal.pthread_kill(threading.main_thread().ident or 0, ABORT_SIGNAL)
 
 
 def _is_importing(frame: FrameType | None) -> bool:

@@ -1,6 +1,7 @@
 """A tensor's bytes, reached without NumPy, whose aliases would leave the storage changed for good."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 import xxhash
@@ -61,6 +62,13 @@ def tensor_bytes(dense: torch.Tensor) -> memoryview:
     dense = dense if dense.is_cpu else dense.cpu()
     address = torch_internals.storage_address(dense) + int(dense.storage_offset()) * dense.element_size()
     return view_bytes(dense, address, dense.nbytes)
+
+
+def bytes_as_tensor(data: bytearray | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor on the bytes."""
+    return (
+        torch.frombuffer(data, dtype=dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype, device="cpu")
+    )
 
 
 def digest(tensor: torch.Tensor) -> int:

@@ -28,13 +28,13 @@ def threads_per_replica(replicas: int) -> int:
     return max(1, min(torch.get_num_threads(), usable_cores() // replicas))
 
 
-def share_threads(client: object, replicas: int) -> None:
+def share_threads(client: object, threads: int) -> None:
     """Keeps this process to one replica's threads. Switching for each step would empty oneDNN's cache of kernels."""
     global _threads_before
     if not _thread_sharers:
         _threads_before = torch.get_num_threads()
     _thread_sharers.add(id(client))
-    torch.set_num_threads(threads_per_replica(replicas))
+    torch.set_num_threads(min(threads, torch.get_num_threads()))
 
 
 def unshare_threads(client: object) -> None:

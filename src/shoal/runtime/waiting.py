@@ -1,10 +1,15 @@
 """Waiting for another process: spin briefly, then sleep, and keep checking that it is still there."""
 
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 TICK = 0.05
 _SPIN = 0.002
@@ -24,17 +29,39 @@ class Patience:
     spin: float
     on_tick: Callable[[], None]
     """Called between sleeps. It raises if what is awaited will never come."""
+    waited = 0.0
+    """For `on_tick`: about how many seconds the present wait has lasted."""
 
     @classmethod
-    def among(cls, replicas: int, on_tick: Callable[[], None]) -> "Patience":
+    def unless(cls, is_crowded: bool, on_tick: Callable[[], None]) -> "Patience":
         """Spinning only helps when it takes no core from the replica that is awaited."""
-        return cls(_SPIN if replicas <= usable_cores() else 0.0, on_tick)
+        return cls(0.0 if is_crowded else _SPIN, on_tick)
 
     def wait(self, attempt: Callable[[], object], attempt_for_a_tick: Callable[[], object]) -> None:
         """Returns once either kind of attempt has succeeded."""
         give_up_spinning = time.perf_counter() + self.spin
         while not attempt():
             if time.perf_counter() > give_up_spinning:
-                while not attempt_for_a_tick():
-                    self.on_tick()
-                return
+                return self.block(attempt_for_a_tick)
+        return None
+
+    def block(self, attempt_for_a_tick: Callable[[], object]) -> None:
+        """Returns once the attempt has succeeded, without spinning."""
+        began = time.monotonic()
+        while not attempt_for_a_tick():
+            self.waited = time.monotonic() - began
+            self.on_tick()
+
+    def during(self, blocking: Callable[[], T]) -> T:
+        """The result of a call that cannot be interrupted. If `on_tick` raises, the call is left to itself."""
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(blocking())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        self.block(lambda: wait([future], TICK).done)
+        return future.result()

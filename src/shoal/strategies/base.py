@@ -1,6 +1,8 @@
 """What every strategy can do. A strategy itself only picks its devices and a driver."""
 
+import atexit
 import copy
+import sys
 import threading
 import weakref
 from abc import ABC
@@ -12,7 +14,8 @@ from typing import Any, Protocol, Self, final
 import torch
 
 from shoal import nest, plain_data
-from shoal.collectives.tasks import OneTask, Tasks
+from shoal.cluster.resolvers import ClusterResolver
+from shoal.collectives.tasks import OneTask, Tasks, Team
 from shoal.data.batches import to_device
 from shoal.data.datasets import DistributedDataset, InputContext
 from shoal.runtime.interrupts import shield
@@ -56,20 +59,28 @@ class Strategy(ClientOnly, ABC):
     _not_in_a_step = "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
     _is_default = _stores_variables_once = False
     _driver: Driver
-    _tasks: Tasks = OneTask()
+    _cluster_resolver: ClusterResolver | None = None
+    _leave_job: Callable[[BaseException | None], None] | None = None
     _running_thread: int | None = None
 
-    def __init__(self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0) -> None:
+    def __init__(
+        self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0, team: Team | None = None
+    ) -> None:
         self._devices, self._device = tuple(devices), devices[rank]
         self._loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
-        self._replicas = range(len(devices))
-        """The ids of the client's own replicas."""
+        self._team = team or Team(len(devices), range(len(devices)), OneTask())
+        self._tasks: Tasks = self._team.tasks
         self._placement, self._seeds = Placement(self._device), SeedSequence(len(devices), self._device)
         self._is_closed = False
 
     def _drive_with(self, driver: Driver) -> None:
         self._driver = driver
         self._close_driver = weakref.finalize(self, driver.close)
+
+    def _stay_until_closed(self, leave_job: Callable[[BaseException | None], None]) -> None:
+        """Leaving a job waits for the other tasks, so it cannot be left to the garbage collector."""
+        self._leave_job = leave_job
+        atexit.register(self._close_at_exit)
 
     @property
     def device(self) -> torch.device:
@@ -89,12 +100,12 @@ class Strategy(ClientOnly, ABC):
     @property
     def is_chief(self) -> bool:
         """Whether this client is the one that should log and save."""
-        return True
+        return self._tasks.rank == 0
 
     @property
-    def cluster_resolver(self) -> None:
+    def cluster_resolver(self) -> ClusterResolver | None:
         """What describes the cluster. A strategy on one machine has none."""
-        return None
+        return self._cluster_resolver
 
     @contextmanager
     def scope(self) -> Iterator[Self]:
@@ -141,19 +152,18 @@ class Strategy(ClientOnly, ABC):
         if they had been joined along it. A value that is not distributed counts once for each replica.
         """
         self._check_is_cross_replica("reduce", "all_reduce")
-        return combining.reduce(ReduceOp.parse(op, "op"), self._with_parts(value), axis, len(self._devices))
+        return combining.reduce(ReduceOp.parse(op, "op"), self._with_parts(value), axis, self._team)
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         """Each leaf of a nest, joined over replicas along `axis` in the order of the batch, and detached."""
         self._check_is_cross_replica("gather", "all_gather")
-        return combining.gather(self._with_parts(value), axis, len(self._devices))
+        return combining.gather(self._with_parts(value), axis, self._team)
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """One nest for each of this client's replicas, or a variable's stored copies. Anything else is `(value,)`."""
         if structures.is_distributed_variable(value):
             self._check_is_cross_replica("local_results", "all_gather")
-            value.join(self)
-            return tuple(value.components())
+            return self._copies_of(value)[self._team.own.start : self._team.own.stop]
         first = next((leaf for leaf in nest.leaves(value) if isinstance(leaf, DistributedValue)), None)
         if first is None:
             return (value,)
@@ -162,20 +172,20 @@ class Strategy(ClientOnly, ABC):
     def distribute_dataset(self, batches: Iterable[Any]) -> DistributedDataset:
         """Splits each global batch of a DataLoader, or of any iterable, between the replicas."""
         self._check_is_cross_replica("distribute_dataset")
-        return DistributedDataset(batches, len(self._devices), self._device, is_global=True)
+        return DistributedDataset(batches, self._team, self._device, is_global=True)
 
     def distribute_datasets_from_function(self, fn: Callable[[InputContext], Iterable[Any]]) -> DistributedDataset:
         """Calls `fn` once on each client for an iterable of per-replica batches, which its replicas take in turn."""
         self._check_is_cross_replica("distribute_datasets_from_function")
-        batches = fn(InputContext(num_input_pipelines=1, input_pipeline_id=0, num_replicas_in_sync=len(self._devices)))
-        return DistributedDataset(batches, len(self._devices), self._device, is_global=False)
+        batches = fn(InputContext(self._tasks.size, self._tasks.rank, self._team.size))
+        return DistributedDataset(batches, self._team, self._device, is_global=False)
 
     def distribute_values_from_function(self, fn: Callable[[ValueContext], Any]) -> Any:
-        """Calls `fn` here, once for each replica, and returns the values in the form that `run` takes."""
+        """Calls `fn` here, for each of this client's replicas, and returns the values in the form that `run` takes."""
         self._check_is_cross_replica("distribute_values_from_function")
         replicas = len(self._devices)
-        values = [fn(ValueContext(rank, replicas)) for rank in range(replicas)]
-        return to_device(values[0], self._device) if replicas == 1 else regroup_results(values, None)
+        values = [fn(ValueContext(rank, replicas)) for rank in self._team.own]
+        return to_device(values[0], self._device) if replicas == 1 else regroup_results(values)
 
     def update(
         self,
@@ -194,7 +204,7 @@ class Strategy(ClientOnly, ABC):
         if not isinstance(variable, torch.Tensor):
             raise TypeError(f"update changes a variable or a parameter, and got a {type(variable).__name__}.")
         args, kwargs = structures.select_replica_mirrored(0, check_arguments(args, kwargs))
-        copies = self.local_results(variable)
+        copies = self._copies_of(variable) if structures.is_distributed_variable(variable) else (variable,)
         with torch.no_grad():
             if type(variable) is SyncOnReadVariable:
                 results = [fn(component, *args, **kwargs) for component in copies]
@@ -202,7 +212,8 @@ class Strategy(ClientOnly, ABC):
             else:
                 result = fn(copies[0], *args, **kwargs)
                 results = list(copies) if result is copies[0] else [result] * len(copies)
-        return structures.update_regroup(self, results, group)
+        own = results[self._team.own.start : self._team.own.stop] if len(results) > 1 else results
+        return structures.update_regroup(self, own, group)
 
     def state_dict(self, obj: Any) -> Any:
         """The `state_dict` of a model, an optimizer or the like: a whole copy, of plain tensors on the CPU."""
@@ -214,10 +225,9 @@ class Strategy(ClientOnly, ABC):
         return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
 
     def close(self) -> None:
-        """Ends the helper processes. Models, optimizers and variables stay usable in this process."""
+        """Waits for any other tasks, and ends the helper processes. Models and optimizers stay usable here."""
         self._check_is_cross_replica("close")
-        self._is_closed = True
-        self._close_driver()
+        self._close(sys.exception())
 
     def __enter__(self) -> Self:
         return self
@@ -258,14 +268,33 @@ class Strategy(ClientOnly, ABC):
     def _set_random_state(self, state: dict[str, Any]) -> None:
         self._seeds.set_state(state)
 
+    def _close(self, error: BaseException | None) -> None:
+        self._is_closed = True
+        leave_job, self._leave_job = self._leave_job, None
+        try:
+            if leave_job is not None:
+                atexit.unregister(self._close_at_exit)
+                leave_job(None if isinstance(error, SystemExit) else error)
+        finally:
+            self._close_driver()
+
+    def _close_at_exit(self) -> None:
+        self._close(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
+
+    def _copies_of(self, variable: Any) -> tuple[Any, ...]:
+        variable.join(self)
+        return tuple(variable.components())
+
     def _has_created(self, value: object) -> bool:
         return self._placement.has_placed(value)
 
     def _with_parts(self, value: Any) -> Any:
+        own = self._team.own
+
         def expand(leaf: Any) -> Any:
             if isinstance(leaf, Variable) and structures.is_distributed_variable(leaf):
                 leaf.join(self)
-            return regroup_results(leaf.copies(), None) if type(leaf) is SyncOnReadVariable else leaf
+            return regroup_results(leaf.copies()[own.start : own.stop]) if type(leaf) is SyncOnReadVariable else leaf
 
         return nest.map_leaves(expand, value)
 

@@ -7,7 +7,7 @@ from shoal.collectives.cross_device_ops import SharedMemoryAllReduce
 from shoal.runtime.devices import CPU, DeviceLike, resolve_device, resolve_devices
 from shoal.runtime.shared_memory import has_anonymous_memory
 from shoal.strategies.base import Strategy
-from shoal.strategies.client import local_driver
+from shoal.strategies.setup import local_driver
 from shoal.values.enums import ReduceOp
 
 

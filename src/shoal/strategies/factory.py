@@ -3,8 +3,10 @@
 import difflib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
+from shoal.collectives.communication import CommunicationImplementation, CommunicationOptions
 from shoal.collectives.cross_device_ops import (
     CrossDeviceOps,
     HierarchicalCopyAllReduce,
@@ -17,6 +19,7 @@ from shoal.strategies.base import Strategy
 from shoal.strategies.central_storage import CentralStorageStrategy
 from shoal.strategies.default import default_strategy
 from shoal.strategies.mirrored import MirroredStrategy
+from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.one_device import OneDeviceStrategy
 
 T = TypeVar("T")
@@ -52,6 +55,16 @@ class _Options:
         self._all_reduce_alg, self._num_packs = None, 1
         return ops
 
+    def communication(self) -> CommunicationOptions:
+        choices = {choice.value: choice for choice in CommunicationImplementation}
+        implementation = _look_up("all_reduce_alg", self._all_reduce_alg or "auto", choices)
+        self._all_reduce_alg = None
+        return CommunicationOptions(implementation=implementation)
+
+    def devices_if_counted(self) -> list[str] | None:
+        """A task of a cluster has one CPU replica if it is to use no GPU."""
+        return None if self._num_gpus is None else self.devices(1)
+
     def check_none_is_left(self) -> None:
         if self._all_reduce_alg is not None:
             raise ValueError(f"all_reduce_alg={self._all_reduce_alg!r} does not apply to '{self._name}'. Leave it out.")
@@ -70,6 +83,10 @@ _RECIPES: dict[str, Callable[[_Options, int], Recipe]] = {
     "default": lambda options, _: (lambda device: default_strategy(), [options.one_device()]),
     "one_device": lambda options, _: (OneDeviceStrategy, [options.one_device()]),
     "mirrored": lambda options, cpus: (MirroredStrategy, [options.devices(cpus), options.cross_device_ops()]),
+    "multi_worker_mirrored": lambda options, _: (
+        partial(MultiWorkerMirroredStrategy, devices=options.devices_if_counted()),
+        [None, options.communication()],
+    ),
     "central_storage": lambda options, cpus: (CentralStorageStrategy, [options.devices(cpus)]),
 }
 
@@ -83,9 +100,11 @@ def get_distribution_strategy(
     """Builds a strategy from options that a command line can give. Names may be in any letter case.
 
     Args:
-        distribution_strategy: `off` (which returns None), `default`, `one_device`, `mirrored` or `central_storage`.
-        num_gpus: How many accelerators to use, by default all. With none, there is one CPU replica.
+        distribution_strategy: `off` (which returns None), `default`, `one_device`, `mirrored`,
+            `multi_worker_mirrored` or `central_storage`.
+        num_gpus: How many accelerators this task uses, by default all. With none, there is one CPU replica.
         all_reduce_alg: For `mirrored`: `nccl`, `hierarchical_copy`, `shared_memory` or `reduction_to_one_device`.
+            For `multi_worker_mirrored`: `ring` or `nccl`.
         num_packs: For an `all_reduce_alg`: into how many tensors gradients are joined, or 0 for no joining.
 
     Raises:

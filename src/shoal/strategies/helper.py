@@ -15,8 +15,7 @@ import tblib.pickling_support
 import torch
 
 from shoal import torch_internals
-from shoal.collectives.cross_device_ops import connect
-from shoal.collectives.star import Star
+from shoal.collectives.tasks import OneTask, Team
 from shoal.runtime.ambient import Surroundings
 from shoal.runtime.channel import Channel, Message
 from shoal.runtime.devices import make_current
@@ -28,7 +27,7 @@ from shoal.runtime.output import forward_output
 from shoal.runtime.pipes import SocketPipe, open_pipe
 from shoal.runtime.tuning import Heap
 from shoal.runtime.waiting import Patience
-from shoal.strategies import client
+from shoal.strategies import setup as setting_up
 from shoal.strategies.base import Strategy
 from shoal.strategies.crew import replica_name
 from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
@@ -41,7 +40,7 @@ _TICKS_OF_GRACE = 5
 
 def main(calls: int, link: int) -> None:
     """Serves the client until it ends."""
-    client.is_helper_process = True
+    setting_up.is_helper_process = True
     torch_internals.import_compiler()
     gc.freeze()  # What has been imported stays for good, and collections are quick without it.
     with suppress(ConnectionError):
@@ -59,14 +58,15 @@ class Helper:
         self._sending = threading.RLock()
         setup: Setup
         rank, setup = pickle.loads(self._channel.receive().body)
-        patience.spin = Patience.among(len(setup.devices), self._on_tick).spin
-        self._device, self._name = setup.devices[rank], replica_name(rank, setup.devices[rank])
+        patience.spin, devices = Patience.unless(setup.is_crowded, self._on_tick).spin, setup.wiring.devices
+        self._device, self._name = devices[rank], replica_name(rank, devices[rank])
         make_current(self._device)
-        star = Star(rank, [SocketPipe(link, patience)], patience)
-        self._group = connect(star, setup.devices, setup.engine, setup.cross_device_ops)
+        self._group = setup.wiring.connect(rank, [SocketPipe(link, patience)], patience)
         self._strategy = object.__new__(setup.strategy_class)
-        Strategy.__init__(self._strategy, setup.devices, setup.loss_reduction, rank)
-        self._surroundings = Surroundings({device.type for device in setup.devices})
+        Strategy.__init__(
+            self._strategy, devices, setup.loss_reduction, rank, Team(len(devices), setup.replicas, OneTask())
+        )
+        self._surroundings = Surroundings(setup.kinds)
         self._heap = Heap()
         self._forget_everything()
         forward_output(lambda record: self._send(Report.OUTPUT, record))
@@ -89,8 +89,7 @@ class Helper:
 
     def _forget_everything(self) -> None:
         self._receiver = Receiver(local_objects(self._strategy, self._device), self._device)
-        is_central = self._strategy._stores_variables_once
-        self._me = Participant(self._group, self._receiver.graph, self._heap, is_central=is_central)
+        self._me = Participant(self._strategy, self._group, self._receiver.graph, self._heap)
         self._loading_error: BaseException | None = None
 
     def _next_call(self) -> Message:

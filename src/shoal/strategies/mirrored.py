@@ -6,7 +6,7 @@ from typing import final
 from shoal.collectives.cross_device_ops import CrossDeviceOps
 from shoal.runtime.devices import DeviceLike, resolve_devices
 from shoal.strategies.base import Strategy
-from shoal.strategies.client import local_driver
+from shoal.strategies.setup import local_driver
 from shoal.values.enums import ReduceOp
 
 

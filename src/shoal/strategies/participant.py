@@ -29,12 +29,13 @@ class Participant:
     A `merge_call` is what makes for more than one stretch. If anything raises, `fail` comes before `end`.
     """
 
-    def __init__(self, group: Group, graph: Graph, heap: Heap, *, is_central: bool) -> None:
+    def __init__(self, strategy: Any, group: Group, graph: Graph, heap: Heap) -> None:
         self.effects: Effects | None = None
         """What the last stretch changed."""
         self.reach: Reach | None = None
         self._group, self._graph, self._heap = group, graph, heap
-        self._store = WeightStore(group, is_central=is_central)
+        self._store = WeightStore(group.host, is_central=strategy._stores_variables_once)
+        self._has_other_clients = len(strategy._team.own) < group.size
         self._interception = interception()
         self._streams = Streams(group.rank, group.device)
         self._inventory: Inventory | None = None
@@ -80,7 +81,8 @@ class Participant:
         session.close(has_failed=False)
         for node in session.inventory.on_read:
             node.accept_writes()
-        self._find_effects().compare(lambda note: self._group.meet(call, note))
+        effects = self._find_effects()
+        effects.compare(lambda note: self._group.meet(call, note), self.reach if self._has_other_clients else None)
 
     def leave(self) -> None:
         """Leaves replica context alone, after a failure."""

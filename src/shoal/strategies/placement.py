@@ -1,8 +1,8 @@
 """Putting modules and optimizers on a replica's device."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Placement:
         with (
             hooks.register_module_parameter_registration_hook(place),
             hooks.register_module_buffer_registration_hook(place),
+            _drawing_on_the_cpu() if self._device.type != "cpu" else nullcontext(),
         ):
             yield
 
@@ -54,3 +55,23 @@ class Placement:
         stack.enter_context(hooks.register_module_forward_pre_hook(self.adopt))
         stack.enter_context(register_optimizer_step_pre_hook(self.adopt))
         return stack
+
+
+@contextmanager
+def _drawing_on_the_cpu() -> Iterator[None]:
+    """Layers are initialised after they are registered. A seed must still give the weights that it gives anywhere."""
+
+    def on_cpu(fill: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def fill_from_the_cpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            if tensor.is_cpu or tensor.is_meta or kwargs.get("generator") or scope.current_replica() is not None:
+                return fill(tensor, *args, **kwargs)
+            return tensor.copy_(fill(torch.empty_like(tensor, device="cpu"), *args, **kwargs))
+
+        return fill_from_the_cpu
+
+    with ExitStack() as stack:
+        for name in ("uniform_", "normal_"):
+            if name not in vars(torch.Tensor):  # An outer scope has not done so already.
+                setattr(torch.Tensor, name, on_cpu(getattr(torch.Tensor, name)))
+                stack.callback(delattr, torch.Tensor, name)
+        yield

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoal.collectives.cross_device_ops import CrossDeviceOps, Engine
+from shoal.collectives.wiring import Wiring
 from shoal.runtime.generators import NUMPY, PYTHON
 from shoal.training.randomness import Seeds
 from shoal.values.enums import ReduceOp
@@ -44,10 +44,19 @@ class Setup(NamedTuple):
     """The first message that a helper gets."""
 
     strategy_class: Any
-    devices: list[torch.device]
     loss_reduction: ReduceOp
-    engine: Engine
-    cross_device_ops: CrossDeviceOps
+    wiring: Wiring
+    replicas: range
+    """The ids of the client's, of which it hosts the first."""
+    threads: int
+    """The most that a replica may use."""
+    is_crowded: bool
+    """Replicas outnumber cores."""
+
+    @property
+    def kinds(self) -> set[str]:
+        """The kinds of device that the client's replicas are on."""
+        return {self.wiring.devices[rank].type for rank in self.replicas}
 
 
 class Call(NamedTuple):

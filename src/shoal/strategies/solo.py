@@ -34,7 +34,7 @@ class SoloDriver:
 
     def run(self, strategy: Strategy, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """See `Strategy.run`."""
-        if Arguments([("args", args), ("kwargs", kwargs)], 1).distributed:
+        if Arguments([("args", args), ("kwargs", kwargs)], strategy._team).distributed:
             args, kwargs = part_for(0, (args, kwargs), (1,), partial(to_device, device=self._device))
         try:
             self._streams.start(strategy._seeds.next())

@@ -56,7 +56,7 @@ def _replacement(buffer: Any, is_statistic: bool, first: int, replica: ReplicaCo
     if is_statistic and buffer is not None:
         return replica.weighted_sum(_CALL, buffer.detach(), replica.share, 0.0)
     mine = buffer.detach().cpu().clone() if buffer is not None and replica.group.rank == first else None
-    theirs = replica.group.all_gather_objects(_CALL, mine)[first]
+    theirs = replica.group.exchange(_CALL, mine)[first]
     return None if theirs is None else theirs.clone().to(replica.device if buffer is None else buffer.device)
 
 

@@ -1,6 +1,7 @@
 """Makes `.grad` the gradient of the global batch by the time that `backward()` returns."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from shoal.errors import MismatchError
 from shoal.runtime import memory
 from shoal.runtime.mirror.writes import Stamp, is_as_stamped, stamp
 from shoal.torch_internals import ACCUMULATION_HOOKS, TENSOR_HOOKS
-from shoal.training import embeddings
+from shoal.training import embeddings, overlap
 from shoal.training.inventory import Inventory, objects
 from shoal.values import scope
 from shoal.values.replica import ReplicaContext
@@ -72,12 +73,16 @@ class Gradients:
         """Runs one backward pass, and adds the global gradient to each weight's `.grad`."""
         weights = [weight for weight in objects(inventory.weights) if weight.requires_grad and weight.is_leaf]
         stock = [_take_stock(weight) for weight in weights] if _deferred else [(w.grad, None) for w in weights]
+        scale, early = self._replica.loss_weight, None
+        if not scope.state.defers_gradients and overlap.is_worth_it(self._group, weights):
+            early = overlap.Overlap(self._group, weights, scale, [local for _, local in stock])
         try:
             self.is_in_backward, self._as_rows = True, set()
-            fresh = _fresh_gradients(weights, run_backward)
+            fresh = _fresh_gradients(weights, run_backward, early.sending() if early else nullcontext())
         finally:
             self.is_in_backward = False
-        scale = self._replica.loss_weight
+        if early is not None:
+            stock = [(reduced, None if at in early.totals else local) for at, (reduced, local) in enumerate(stock)]
         if scope.state.defers_gradients or any(local is not None for _, local in stock):
             fresh = [_add(local, _scaled(new, scale)) for (_, local), new in zip(stock, fresh, strict=True)]
             scale = 1.0
@@ -87,7 +92,7 @@ class Gradients:
                     weight.grad = shown = local if reduced is None else _add(reduced.clone(), local)
                     _deferred[weight] = _Deferred(reduced, local, id(shown), torch_internals.version(shown))
             return
-        for weight, (earlier, _), total in zip(weights, stock, self._reduce(weights, fresh, scale), strict=True):
+        for weight, (earlier, _), total in zip(weights, stock, self._reduce(weights, fresh, scale, early), strict=True):
             if total is not None:
                 self._accumulate(weight, earlier, total)
 
@@ -103,7 +108,7 @@ class Gradients:
                 w for w, *seen in zip(weights, *statuses, strict=True) if set(seen) not in ({_NONE}, {_REDUCED})
             ]
             mine = [None if weight.grad is None else memory.digest(weight.grad) for weight in doubtful]
-            for weight, *digests in zip(doubtful, *self._group.all_gather_objects(call, mine), strict=True):
+            for weight, *digests in zip(doubtful, *self._group.exchange(call, mine), strict=True):
                 if len(set(digests)) > 1:
                     raise MismatchError(
                         f"optimizer.step() found a different gradient for `{inventory.weight_by_id[id(weight)].name}` "
@@ -125,14 +130,18 @@ class Gradients:
             return _REDUCED
         return _DEFERRED if has_deferred_gradient(weight) else _UNKNOWN
 
-    def _reduce(self, weights: list[torch.Tensor], fresh: list[Gradient], scale: float) -> list[Gradient]:
+    def _reduce(
+        self, weights: list[torch.Tensor], fresh: list[Gradient], scale: float, early: overlap.Overlap | None = None
+    ) -> list[Gradient]:
         forms = bytes(map(self._form, weights, fresh)) if scale else bytes(len(weights))
-        all_forms = self._group.meet(f"backward() with {len(weights)} weights", forms)
+        if early is not None:
+            forms += bytes(position in early.taken for position in early.totals)
+        all_forms = bytes(map(max, *self._group.meet(f"backward() with {len(weights)} weights", forms)))
         totals: list[Gradient] = []
         dense: dict[int, torch.Tensor] = {}
-        for weight, new, form in zip(weights, fresh, map(max, *all_forms), strict=True):
+        for weight, new, form in zip(weights, fresh, all_forms, strict=False):
             if form == _DENSE:
-                total = _dense_like(weight, new)
+                total = overlap.dense_like(weight, new)
                 if torch_internals.storage_address(total) in dense:  # Autograd may give two weights one tensor.
                     total = total.clone()
                 dense[torch_internals.storage_address(total)] = total
@@ -143,6 +152,11 @@ class Gradients:
                 total = self._reduce_sparse(weight, new, scale)
                 totals.append(total if form == _SPARSE else embeddings.to_dense(weight, total))
         self._group.sum_all("backward()", list(map(memory.flat, dense.values())), scale)
+        for (position, total), is_used in (
+            zip(early.totals.items(), all_forms[len(weights) :], strict=True) if early else ()
+        ):
+            if is_used:
+                totals[position] = _add(total, totals[position])
         return totals
 
     def _form(self, weight: torch.Tensor, new: Gradient) -> int:
@@ -178,7 +192,9 @@ class Gradients:
                 hook(weight)
 
 
-def _fresh_gradients(weights: list[torch.Tensor], run_backward: Callable[[], None]) -> list[Gradient]:
+def _fresh_gradients(
+    weights: list[torch.Tensor], run_backward: Callable[[], None], block: AbstractContextManager[None]
+) -> list[Gradient]:
     """This replica's gradients from one pass. `.grad` is left as it was, and the weights' hooks are not called."""
     earlier = [weight.grad for weight in weights]
     tables = (getattr(weight, name) for weight in weights for name in (TENSOR_HOOKS, ACCUMULATION_HOOKS))
@@ -188,7 +204,8 @@ def _fresh_gradients(weights: list[torch.Tensor], run_backward: Callable[[], Non
             table.clear()
         for weight in weights:
             weight.grad = None
-        run_backward()
+        with block:
+            run_backward()
         return [weight.grad for weight in weights]
     finally:
         for weight, gradient in zip(weights, earlier, strict=True):
@@ -211,15 +228,6 @@ def _take_stock(weight: torch.Tensor) -> tuple[Gradient, Gradient]:
         )
     del _deferred[weight]
     return gradient, None
-
-
-def _dense_like(weight: torch.Tensor, new: Gradient) -> torch.Tensor:
-    """The gradient with the weight's order in memory, which is alike on every replica."""
-    if new is None:
-        return torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))
-    if new.is_sparse or new.stride() != weight.stride() or not memory.is_dense(new):
-        return torch.empty_like(weight, dtype=new.dtype).copy_(new.to_dense())
-    return new
 
 
 def _scaled(gradient: Gradient, scale: float) -> Gradient:

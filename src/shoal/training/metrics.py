@@ -72,9 +72,7 @@ class Metrics:
             update(*args, **kwargs)
             return
         mine = _map_tensors(lambda tensor: tensor.detach().cpu().clone(), (args, kwargs))
-        for count, theirs in zip(
-            replica.counts, replica.group.all_gather_objects("metric.update()", mine), strict=True
-        ):
+        for count, theirs in zip(replica.counts, replica.group.exchange("metric.update()", mine), strict=True):
             if count:
                 args, kwargs = _map_tensors(lambda tensor: tensor.to(replica.device, copy=True), theirs)
                 update(*args, **kwargs)

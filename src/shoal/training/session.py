@@ -1,6 +1,6 @@
 """The training side of one call to `run`, on one of several replicas."""
 
-import marshal
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -67,8 +67,8 @@ class Session:
         with torch_internals.no_torch_function():
             modules, states = objects(inventory.modules), self._shared_states()
             mine = buffers.find_written(modules, self._graph), [key for key in states if states[key].was_read]
-            if any(notes := group.meet(f"{call} with a model", marshal.dumps(mine, 2) if any(mine) else b"")):
-                all_written, all_read = zip(*map(marshal.loads, filter(None, notes)), strict=True)
+            if any(notes := group.meet(f"{call} with a model", json.dumps(mine).encode() if any(mine) else b"")):
+                all_written, all_read = zip(*map(json.loads, filter(None, notes)), strict=True)
                 for position in states.keys() & set().union(*all_read):
                     states[position].make_private(self._graph)
                 with torch.no_grad():

@@ -12,10 +12,11 @@ from torch import optim
 
 from shoal import torch_internals
 from shoal.collectives.group import Group
-from shoal.collectives.shared_tensors import shared_like
+from shoal.collectives.shared_tensors import shared_drafts
 from shoal.runtime import memory
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.nodes import Node
+from shoal.runtime.mirror.writes import Watch
 from shoal.training.shared_state import unshare
 from shoal.training.weight_store import WeightStore, stored_copy
 
@@ -61,6 +62,8 @@ class SplitUpdate:
 
     def __init__(self, optimizer: optim.Optimizer, group: Group, graph: Graph, store: WeightStore) -> None:
         self._optimizer, self._group, self._graph, self._store = optimizer, group, graph, store
+        self._at_home: set[tuple[_Job, str]] = set()
+        """The state that is in shared memory."""
 
     def run(self, splittable: Mapping[int, Node]) -> None:
         """Updates every parameter that has a gradient. Those whose ids are in `splittable` may be split."""
@@ -99,11 +102,18 @@ class SplitUpdate:
 
     def _split(self, job: _Job, home: torch.Tensor) -> None:
         rank = self._group.rank
+        shared = (key for key, value in job.state.items() if _is_per_element(value) and self._graph.is_shared(value))
+        self._at_home.update((job, key) for key in shared)
         job.target = self._slice(home.detach(), rank)
         job.target.grad = self._slice(job.weight.grad, rank)
         job.state = {
-            key: self._slice(value, rank) if _is_per_element(value) else value for key, value in job.state.items()
+            key: self._slice(self._stored(value), rank) if _is_per_element(value) else value
+            for key, value in job.state.items()
         }
+
+    def _stored(self, state: torch.Tensor) -> torch.Tensor:
+        draft: Any = Watch.of(state.untyped_storage()).entry
+        return draft.stored.view(state.dtype) if self._graph.is_shared(state) else state
 
     def _slice(self, dense: torch.Tensor, rank: int) -> torch.Tensor:
         count, replicas = dense.numel(), self._group.size
@@ -130,16 +140,23 @@ class SplitUpdate:
             (job, key)
             for job in split
             for key, value in job.state.items()
-            if _is_per_element(value) and not self._graph.is_shared(value)
+            if _is_per_element(value) and (job, key) not in self._at_home
         ]
         if not homeless:
             return
-        likes = [torch.empty_like(job.weight, dtype=job.state[key].dtype, device="meta") for job, key in homeless]
+        sizes = [job.weight.numel() * job.state[key].element_size() for job, key in homeless]
         homes: dict[_Job, dict[str, torch.Tensor]] = defaultdict(dict)
-        for (job, key), home in zip(homeless, shared_like(self._group, _CALL, likes), strict=True):
-            job.state[key] = self._slice(home, self._group.rank).copy_(job.state[key])
-            homes[job][key] = home
+        for (job, key), draft in zip(homeless, shared_drafts(self._group, _CALL, sizes), strict=True):
+            with torch.inference_mode(False):
+                home = memory.on_storage(
+                    draft.new_storage(), job.state[key].dtype, 0, job.weight.shape, job.weight.stride()
+                )
+            Watch.of(home.untyped_storage()).entry = draft
             self._graph.share(home)
+            self._optimizer.state.drafts.add(draft)  # type: ignore[attr-defined]
+            job.state[key] = self._slice(self._stored(home), self._group.rank).copy_(job.state[key])
+            homes[job][key] = home
+            self._at_home.add((job, key))
         self._group.meet(_CALL)
         for job, shared in homes.items():
             self._enter_state(job, shared)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from shoal import torch_internals
 from shoal.errors import MismatchError
+from shoal.runtime.drafts import can_see_writes
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.tensor_nodes import TensorNode
@@ -112,10 +113,10 @@ class Updates:
     def _take_over(
         self, optimizer: Optimizer, weights: list[torch.Tensor], splittable: Mapping[int, TensorNode]
     ) -> None:
-        group = self._replica.group
+        group = self._replica.group.host
         with torch.no_grad(), embeddings.only_reading(weights):
             update = SplitUpdate(optimizer, group, self._graph, self._store)
-            update.run(splittable if group.shares_memory and group.is_on_cpus else {})
+            update.run(splittable if group.shares_memory and group.is_on_cpus and can_see_writes() else {})
 
     def _checked_closure(
         self, closure: Callable[[], Any], inventory: Inventory, weights: list[torch.Tensor]

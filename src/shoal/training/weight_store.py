@@ -47,7 +47,8 @@ class WeightStore:
         self.is_central = is_central
         """Whether every weight is to be stored, rather than those for which that is faster."""
         self._group = group
-        self._is_usable = group.shares_memory and group.is_on_cpus and (is_central or can_see_writes())
+        is_possible = group.shares_memory and group.is_on_cpus and torch_internals.CAN_SWAP_MEMORY
+        self._is_usable = is_possible and (is_central or can_see_writes())
         self._token = object()
         self._settlings = 0
 
@@ -85,7 +86,7 @@ class WeightStore:
 
     def _check_alike(self, jobs: list[_Job]) -> None:
         mine = [memory.digest(memory.whole_storage(job.weight.untyped_storage())) for job in jobs]
-        for job, *digests in zip(jobs, *self._group.all_gather_objects(_CALL, mine), strict=True):
+        for job, *digests in zip(jobs, *self._group.exchange(_CALL, mine), strict=True):
             if len(set(digests)) > 1:
                 raise MismatchError(explain_drift(job.name))
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shoal import nest
+from shoal.collectives.tasks import Team
 from shoal.runtime.mirror.pickling import SIMPLE
 from shoal.values.combining import is_list_of_examples
 from shoal.values.enums import ReduceOp
@@ -19,11 +20,11 @@ from shoal.values.structures import is_distributed_variable, regroup
 class Arguments:
     """A nest that may hold distributed values."""
 
-    def __init__(self, named: list[tuple[str, Any]], replicas: int) -> None:
+    def __init__(self, named: list[tuple[str, Any]], team: Team) -> None:
         self.distributed: list[DistributedValue] = []
         self.captured: list[tuple[str, Any]] = []
         """The rest, which is the same for every replica, with names for errors."""
-        self._replicas = replicas
+        self._replicas, self._own = team.size, len(team.own)
         for name, value in named:
             if type(value) not in SIMPLE:
                 self._sort(name, value)
@@ -46,9 +47,9 @@ class Arguments:
 
     def _sort(self, name: str, value: Any) -> None:
         if isinstance(value, DistributedValue):
-            if len(value.values) != self._replicas:
+            if len(value.values) != self._own:
                 raise ValueError(
-                    f"{name} has parts for {len(value.values)} replicas, and this strategy has {self._replicas}. "
+                    f"{name} has parts for {len(value.values)} replicas, and this strategy has {self._own} here. "
                     "Use it with the strategy that made it."
                 )
             self.distributed.append(value)
@@ -62,18 +63,20 @@ class Arguments:
             self.captured.append((name, value))
 
 
-def part_for(rank: int, value: Any, counts: Counts, place: Callable[[Any], Any]) -> Any:
+def part_for(rank: int, value: Any, counts: Counts, place: Callable[[Any], Any], own: range = range(1)) -> Any:
     """One replica's arguments. An idle replica repeats another's, since many models cannot take an empty batch.
 
-    `place` is applied to each part, to put it on the replica's device.
+    `place` is applied to each part, to put it on the replica's device. `own` are the ids of the client's replicas.
     """
 
     def select(leaf: Any) -> Any:
         if not isinstance(leaf, DistributedValue):
             return leaf
         if counts[rank] or not leaf.counts or leaf.counts[rank]:
-            return place(leaf.values[rank])
-        return place(next(part for part, count in zip(leaf.values, leaf.counts, strict=True) if count))
+            return place(leaf.values[rank - own.start])
+        return place(
+            next((part for part, other in zip(leaf.values, own, strict=True) if leaf.counts[other]), leaf.spare)
+        )
 
     return nest.map_leaves(select, value)
 
@@ -89,32 +92,37 @@ def detached(result: Any, *, copy: bool) -> Any:
     return nest.map_leaves(detach, result)
 
 
-def regroup_results(results: list[Any], counts: Counts | None) -> Any:
-    """What `run` returns, given what each replica returned."""
+def regroup_results(results: list[Any], counts: Counts | None = None, own: range = range(0)) -> Any:
+    """What `run` returns, given what each of the client's `own` replicas returned."""
     if results[0] is None and not any(result is not None for result in results):
         return None
 
     def wrap(parts: list[Any]) -> PerReplica | None:
         if all(part is None for part in parts):
             return None
-        if counts is not None and not all(counts):
-            parts = [part if count else _blank(part) for part, count in zip(parts, counts, strict=True)]
-        return PerReplica(parts, counts)
+        if counts is None or all(counts):
+            return PerReplica(parts, counts)
+        blanked = [part if counts[rank] else _blank(part) for part, rank in zip(parts, own, strict=True)]
+        return PerReplica(blanked, counts, spare=parts[0])
 
     return regroup(results, wrap, always_wrap=True, wrap_whole=_is_one_value)
 
 
-def regroup_arguments(arguments: list[Any], counts: Counts) -> Any:
+def regroup_arguments(arguments: list[Any], counts: Counts, own: range) -> Any:
     """What a `merge_call`'s function gets. A constant, or an object that every replica names, stays as it is."""
 
     def unwrap(leaf: Any) -> Any:
         if type(leaf) is not PerReplica:
             return leaf
-        first, *others = (part for part, count in zip(leaf.values, counts, strict=True) if count)
+        first, *others = [part for part, rank in zip(leaf.values, own, strict=True) if counts[rank]] or [leaf.spare]
         is_constant = isinstance(first, str | Enum) or (all(counts) and type(first) in SIMPLE)
+        if len(own) < len(counts):  # A number may differ on another task, and code and variables cannot.
+            is_constant = isinstance(first, str | Enum)
+            if not others:
+                return first if is_constant or callable(first) else leaf
         return first if all(part is first or (is_constant and part == first) for part in others) and others else leaf
 
-    return nest.map_leaves(unwrap, regroup_results(arguments, counts))
+    return nest.map_leaves(unwrap, regroup_results(arguments, counts, own))
 
 
 def _is_one_value(parts: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """`reduce` and `gather`: making one value of the replicas' parts, on the client."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from numbers import Number
 from operator import mul
 from typing import Any
@@ -9,22 +10,23 @@ import numpy as np
 import torch
 
 from shoal import nest
+from shoal.collectives.tasks import Team
 from shoal.values.enums import ReduceOp
 from shoal.values.per_replica import Counts, DistributedValue
 
 Combine = Callable[[list[Any], Counts], Any]
 
 
-def reduce(op: ReduceOp, value: Any, axis: int | None, replicas: int) -> Any:
+def reduce(op: ReduceOp, value: Any, axis: int | None, team: Team) -> Any:
     """See `Strategy.reduce`."""
 
     def combine(parts: list[Any], counts: Counts) -> torch.Tensor:
         return _reduce_tensors(op, _as_tensors(parts), counts, axis)
 
-    return _combine_distributed(combine, value, replicas, is_leaf=lambda _: False)
+    return _combine_distributed(f"strategy.reduce('{op}', axis={axis})", combine, value, team, is_leaf=lambda _: False)
 
 
-def gather(value: Any, axis: int, replicas: int) -> Any:
+def gather(value: Any, axis: int, team: Team) -> Any:
     """See `Strategy.gather`."""
 
     def combine(parts: list[Any], counts: Counts) -> Any:
@@ -34,10 +36,10 @@ def gather(value: Any, axis: int, replicas: int) -> Any:
         check_gather(tensors, axis)
         return torch.cat(tensors, axis)
 
-    return _combine_distributed(combine, value, replicas, is_leaf=is_list_of_examples)
+    return _combine_distributed(f"strategy.gather(axis={axis})", combine, value, team, is_leaf=is_list_of_examples)
 
 
-def _combine_distributed(combine: Combine, value: Any, replicas: int, is_leaf: Callable[[Any], bool]) -> Any:
+def _combine_distributed(call: str, combine: Combine, value: Any, team: Team, is_leaf: Callable[[Any], bool]) -> Any:
     def combine_nests(nests: list[Any], counts: Counts) -> Any:
         if all(part is None for part in nests):
             return None
@@ -47,24 +49,42 @@ def _combine_distributed(combine: Combine, value: Any, replicas: int, is_leaf: C
             raise ValueError(f"The replicas' values cannot be combined: {difference}. Give each the same structure.")
         return nest.map_together(lambda children: combine_nests(children, counts), nests)
 
-    def combine_leaf(leaf: Any) -> Any:
-        if not isinstance(leaf, DistributedValue):  # Every replica has it.
-            return combine_nests([leaf] * replicas, (1,) * replicas)
-        if len(leaf.values) != replicas:
-            raise ValueError(
-                f"The value has {len(leaf.values)} parts, and this strategy has {replicas} replicas. "
-                "Use it with the strategy that made it."
+    def descend(mine: Any, nests: list[Any] | None) -> Any:
+        """With several tasks, `nests` has what each replica of any has in the place of `mine`."""
+        if nest.kind(mine) and not is_leaf(mine) and (nests is None or nest.difference(nests) is None):
+            tables = list(map(nest.entries, nests or ()))
+            children = nest.entries(mine).items()
+            return nest.rebuild(
+                mine, {key: descend(child, nests and [t[key] for t in tables]) for key, child in children}
             )
-        counts = leaf.counts or (1,) * replicas
-        parts = [part for part, count in zip(leaf.values, counts, strict=True) if count]
-        return combine_nests(parts, tuple(filter(None, counts)))
+        known = (leaf.counts for leaf in nest.leaves(mine) if isinstance(leaf, DistributedValue))
+        counts = next(known, None) or (1,) * team.size
+        return combine_nests(list(compress(nests or _own_parts(mine, team), counts)), tuple(filter(None, counts)))
 
-    def descend(part: Any) -> Any:
-        if nest.kind(part) is None or is_leaf(part):
-            return combine_leaf(part)
-        return nest.rebuild(part, {key: descend(child) for key, child in nest.entries(part).items()})
+    return descend(value, _from_every_task(call, value, team) if team.tasks.size > 1 else None)
 
-    return descend(value)
+
+def _from_every_task(call: str, value: Any, team: Team) -> list[Any]:
+    def select(position: int) -> Any:
+        return nest.map_leaves(lambda leaf: _own_parts(leaf, team)[position], value)
+
+    own = list(map(select, range(len(team.own))))
+    nests = [each for task in team.tasks.exchange(call, own) for each in task]
+    device = next((leaf.device for leaf in nest.leaves(own) if isinstance(leaf, torch.Tensor)), None)
+    if device is None or device.type == "cpu":  # That is where the others' tensors arrive.
+        return nests
+    return list(nest.map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf, nests))
+
+
+def _own_parts(leaf: Any, team: Team) -> list[Any]:
+    if not isinstance(leaf, DistributedValue):  # Every replica has it.
+        return [leaf] * len(team.own)
+    if len(leaf.values) != len(team.own):
+        raise ValueError(
+            f"The value has {len(leaf.values)} parts, and this strategy has {len(team.own)} replicas here. "
+            "Use it with the strategy that made it."
+        )
+    return list(leaf.values)
 
 
 def _reduce_tensors(op: ReduceOp, parts: list[torch.Tensor], counts: Counts, axis: int | None) -> torch.Tensor:

@@ -15,15 +15,19 @@ _NOT_ONE_VALUE = (
 
 
 class DistributedValue(ClientOnly):
-    """The base of `PerReplica` and `Mirrored`. `values` has the parts, in the order of the replicas."""
+    """The base of `PerReplica` and `Mirrored`. `values` has the parts of this client's replicas, in their order."""
 
-    __slots__ = ("counts", "is_batch", "values")
+    __slots__ = ("counts", "is_batch", "spare", "values")
     _not_in_a_step = _NOT_ONE_VALUE
 
-    def __init__(self, values: Iterable[Any], counts: Counts | None = None, *, is_batch: bool = False) -> None:
+    def __init__(
+        self, values: Iterable[Any], counts: Counts | None = None, *, is_batch: bool = False, spare: Any = None
+    ) -> None:
         self.values = tuple(values)
         self.counts = counts
-        """Those of the batch that this is part of, or was computed from."""
+        """Those of the batch that this is part of, or was computed from, for the replicas of every client."""
+        self.spare = spare
+        """A part with an example, for the replicas to repeat if this client's are all idle."""
         self.is_batch = is_batch
 
     def __repr__(self) -> str:

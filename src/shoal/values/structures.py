@@ -33,7 +33,8 @@ def regroup(
             raise ValueError(f"The values cannot be regrouped: {difference}. Give each replica the same structure.")
         return nest.map_together(lambda leaves: regroup(leaves, wrap_class, always_wrap, wrap_whole=wrap_whole), parts)
     if (container := value_container(first)) is not first:
-        if any(value_container(part) is not container or part.replica_id != rank for rank, part in enumerate(parts)):
+        ranks = enumerate(parts, first.replica_id)
+        if any(value_container(part) is not container or part.replica_id != rank for rank, part in ranks):
             names = [getattr(part, "name", None) or type(part).__name__ for part in parts]
             raise ValueError(f"{names} are not the components of one variable, in the order of the replicas.")
         return container

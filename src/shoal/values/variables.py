@@ -293,7 +293,11 @@ class SyncOnReadVariable(Variable):
             write(self._stored(), value)
             if replica is None:
                 self._parts = ([], value)  # The copies may have differed, even if their combination is the same.
-            elif write is torch.Tensor.copy_ and replica.group.rank == 0 and replica.group.size > 1:
+            elif (
+                write is torch.Tensor.copy_
+                and replica.group.size > 1
+                and replica.group.rank == replica.strategy._team.own[0]
+            ):
                 _assigned.add(id(self))
         elif self.aggregation is Aggregation.SUM:
             raise ValueError(

@@ -1,8 +1,9 @@
 """What a step changed on one replica, and whether it changed the same on the others."""
 
-import marshal
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import xxhash
@@ -14,6 +15,7 @@ from shoal.runtime.mirror import pickling
 from shoal.runtime.mirror.code_nodes import BindingNode
 from shoal.runtime.mirror.graph import Dropped, Graph, Observer
 from shoal.runtime.mirror.nodes import Node, Scope
+from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, StorageNode
 
 Exchange = Callable[[bytes], list[bytes]]
@@ -36,6 +38,7 @@ class Effects(Observer):
         self.nodes: list[Node] = []
         """Those that the step changed or built."""
         self.built: list[Node] = []
+        self._identify: Callable[[Node], Any]
 
     def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
         """Replicas that build an object in the same place give it the same handle, without a word between them."""
@@ -55,33 +58,47 @@ class Effects(Observer):
         if node.is_new or len(keys) > 1 or keys[0] is not GRADIENT:
             self.nodes.append(node)
 
-    def compare(self, exchange: Exchange) -> None:
-        """Raises `MismatchError` for a change that had to be alike and was not. Every replica calls this."""
+    def compare(self, exchange: Exchange, by_name_in: Reach | None) -> None:
+        """Raises `MismatchError` for a change that had to be alike and was not. Every replica calls this.
+
+        Each client gives out its own handles. So with several, objects go by their names in what the step reaches.
+        """
+        self._identify = attrgetter("handle" if by_name_in is None else "name")
         built = set(self.built)
-        mine = {node.handle: self._digest(node) for node in self.nodes if _is_compared(node, built)}
-        notes = exchange(marshal.dumps(sorted(mine.items()), 2) if mine else b"")
+        changed = self._by_identity(node for node in self.nodes if _is_compared(node, built))
+        mine = sorted((identity, self._digest_all(nodes)) for identity, nodes in changed.items())
+        notes = exchange(json.dumps(mine).encode() if mine else b"")
         if notes.count(notes[0]) == len(notes):
             return
         # A replica that left an object alone may still agree with one that wrote the same value again.
-        tables = [dict(marshal.loads(note)) if note else {} for note in notes]
-        doubtful = [
-            handle
-            for handle in sorted(set().union(*tables), reverse=True)
-            if len({table.get(handle) for table in tables}) > 1
-        ]
-        nodes = [self._graph.by_handle.get(handle) for handle in doubtful]
-        answers = [(node.scope is Scope.OWN, self._digest(node)) if node else None for node in nodes]
-        all_answers = zip(*map(marshal.loads, exchange(marshal.dumps(answers))), strict=True)
+        tables = [dict(json.loads(note)) if note else {} for note in notes]
+        identities = sorted(set().union(*tables), reverse=True)
+        doubtful = [identity for identity in identities if len({table.get(identity) for table in tables}) > 1]
+        known = self._by_identity(by_name_in or filter(None, map(self._graph.by_handle.get, doubtful)))
+        suspects = [known.get(identity, []) for identity in doubtful]
+        answers = [[any(node.scope is Scope.OWN for node in nodes), self._digest_all(nodes)] for nodes in suspects]
+        all_answers = zip(*map(json.loads, exchange(json.dumps(answers).encode())), strict=True)
         culprits = []
-        for node, given in zip(nodes, all_answers, strict=True):
-            if len(set(given)) == 1:
+        for nodes, given in zip(suspects, all_answers, strict=True):
+            if given.count(given[0]) == len(given):
                 continue
-            if not any(answer and answer[0] for answer in given):
-                culprits.append(node)
-            elif type(node) is StorageNode:
-                node.has_diverged = True
+            if not any(is_own for is_own, _ in given):
+                culprits.append(nodes[0] if nodes else None)
+                continue
+            for node in nodes:
+                if type(node) is StorageNode:
+                    node.has_diverged = True
         if culprits:
             raise MismatchError(_explain(next(filter(None, culprits), None)))
+
+    def _by_identity(self, nodes: Iterable[Node]) -> dict[Any, list[Node]]:
+        grouped: dict[Any, list[Node]] = {}
+        for node in nodes:
+            grouped.setdefault(self._identify(node), []).append(node)
+        return grouped
+
+    def _digest_all(self, nodes: list[Node]) -> int:
+        return sum(map(self._digest, nodes))
 
     def _digest(self, node: Node) -> int:
         with torch_internals.no_torch_function():
@@ -98,7 +115,7 @@ class Effects(Observer):
         if id(obj) in self._graph.local_ids:
             return "local"
         node = self._graph.find_id(id(obj))
-        return None if node is None else node.handle
+        return None if node is None else self._identify(node)
 
 
 def _is_compared(node: Node, built: set[Node]) -> bool:

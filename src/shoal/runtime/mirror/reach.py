@@ -1,5 +1,6 @@
 """What one call can reach."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 
 from shoal.runtime.mirror.nodes import Node, OwnerNode
@@ -18,6 +19,9 @@ class Reach:
 
     def __contains__(self, node: object) -> bool:
         return node in self.visited or any(node in region.members for region in self.regions)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(set(self.visited).union(*(region.members for region in self.regions)))
 
     def signature(self) -> tuple[object, ...]:
         """Equal for two walks that reached the same tensors, modules and optimizers."""

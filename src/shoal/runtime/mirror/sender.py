@@ -20,7 +20,7 @@ from shoal.runtime.mirror.patches import Patch, PatchFinder
 from shoal.runtime.mirror.pickling import SIMPLE, Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.refusals import has_diverged
-from shoal.runtime.mirror.tensor_nodes import GRADIENT, OrdinaryTensorNode, StorageNode
+from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, StorageNode
 from shoal.runtime.mirror.writes import is_aliased_by_numpy
 
 
@@ -32,6 +32,8 @@ class Update(NamedTuple):
     """Objects built by the last step that the client still has."""
     changes: Encoded | None
     has_new_objects: bool
+    written: list[Node]
+    """The tensors and storages whose values are in `changes`."""
 
 
 class Sender:
@@ -85,17 +87,17 @@ class Sender:
 
     def take_update(self, reach: Reach) -> Update | None:
         """The update that brings `reach` up to date, which counts as sent once this has returned."""
-        changes, new = None, list[Node]()
+        changes, new, written = None, list[Node](), list[Node]()
         if self._edits.unsent:
             with torch_internals.no_torch_function():
-                changes, new = self._encode_changes(reach)
+                changes, new, written = self._encode_changes(reach)
         if changes is None and not self.graph.freed and not self._built:
             return None
         kept = [node.handle for reference in self._built if (node := reference()) is not None]
         freed = self.graph.freed[:]
         del self.graph.freed[: len(freed)]
         self._built = []
-        return Update(freed, kept, changes, bool(new))
+        return Update(freed, kept, changes, bool(new), written)
 
     def encode(self, value: Any, reach: Reach) -> Encoded:
         """Pickles a call, naming what is in `reach`."""
@@ -157,7 +159,7 @@ class Sender:
             finally:
                 self._in_use.release()
 
-    def _encode_changes(self, reach: Reach) -> tuple[Encoded | None, list[Node]]:
+    def _encode_changes(self, reach: Reach) -> tuple[Encoded | None, list[Node], list[Node]]:
         unsent = self._edits.unsent
         due = [(node, slots) for node, slots in unsent.items() if node in reach or _is_forgotten(node)]
         due = [(node, slots) for node, slots in due if node.get() is not None]
@@ -165,7 +167,7 @@ class Sender:
             check_edit(node, slots)
         due = [(node, slots) for node, slots in due if not node.is_withheld]
         if not due:
-            return None, []
+            return None, [], []
         new = [node for node, _ in due if not node.is_sent]
         _own_mapped_weights(new)
         patches = [
@@ -187,7 +189,8 @@ class Sender:
             node.is_sent = True
             if type(node) is StorageNode and node.is_shared:  # Helpers are getting copies of their own.
                 node.is_shared, node.watch.shared_by = False, None
-        return encoded, new
+        tensors = (node for node, slots in due if LAYOUT in slots and node.scope >= Scope.WEIGHT)
+        return encoded, new, [*tensors, *(node for node, _ in due if type(node) is StorageNode)]
 
     def _find(self, obj: object) -> Node | None:
         return self.graph.find_id(id(obj))
@@ -218,7 +221,7 @@ def _own_mapped_weights(nodes: list[Node]) -> None:
     foreign = [
         node for node in nodes if type(node) is StorageNode and node.scope is Scope.WEIGHT and node.watch.is_foreign
     ]
-    mappings = private_file_mappings() if foreign else []
+    mappings = private_file_mappings() if foreign and torch_internals.CAN_SWAP_MEMORY else []
     for node in foreign:
         storage = node.get()
         if not is_aliased_by_numpy(storage) and any(storage.data_ptr() in mapping for mapping in mappings):

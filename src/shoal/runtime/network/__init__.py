@@ -1,0 +1,1 @@
+"""How the tasks of a synchronous job find each other, and notice that one is lost."""
