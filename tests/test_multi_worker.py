@@ -201,7 +201,9 @@ def test_dead_task_is_named_by_all(apart, victim):
 
 @either_way
 def test_frozen_task_is_lost(apart):
-    with MultiProcessRunner(lost_in_training, {"worker": 2}, args=(apart,), env={"SHOAL_HEARTBEAT_TIMEOUT": "2"}) as runner:
+    with MultiProcessRunner(
+        lost_in_training, {"worker": 2}, args=(apart,), env={"SHOAL_HEARTBEAT_TIMEOUT": "2"}
+    ) as runner:
         runner.freeze("worker 1", at="backward")
         assert "worker 1 has died, or been frozen" in runner.join("worker 0")["worker 0"][0]
 

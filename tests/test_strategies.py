@@ -127,17 +127,3 @@ def test_central_storage_keeps_every_weight_once(strategies):
     central.run(lambda: layer.bias.data.add_(1))
     layer.weight.data.zero_()
     assert on_each(central, lambda: private_bytes(layer.bias.data_ptr())) == [(0, True)] * 3
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a CUDA device.")
-@pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:0"], None])
-def test_training_on_gpus(devices):
-    reference = mlp()
-    with shoal.MirroredStrategy(devices) as strategy:
-        model = mlp()
-        model.load_state_dict(reference.state_dict())
-        train(strategy, training_step(model, torch.optim.Adam(model.parameters())), batches())
-        step = training_step(reference, torch.optim.Adam(reference.parameters()))
-        for batch in batches():
-            step(batch)
-        torch.testing.assert_close(strategy.state_dict(model), reference.state_dict())

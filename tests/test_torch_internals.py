@@ -139,7 +139,9 @@ def test_optimizers(kind):
 
 
 def test_process_group():
-    group = internals.process_group("gloo", torch.distributed.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=60))
+    group = internals.process_group(
+        "gloo", torch.distributed.HashStore(), 0, 1, "127.0.0.1", datetime.timedelta(seconds=60)
+    )
     assert group.size() == 1
     assert not torch.distributed.is_initialized()
 

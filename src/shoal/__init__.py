@@ -8,6 +8,7 @@ PYTEST_DONT_REWRITE, since the package is also a plugin of pytest.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.checkpoint.checkpoint import Checkpoint as Checkpoint
     from shoal.cluster.discovery import configure_cluster as configure_cluster
     from shoal.cluster.resolvers import ClusterResolver as ClusterResolver
     from shoal.cluster.resolvers import SageMakerClusterResolver as SageMakerClusterResolver

@@ -174,6 +174,11 @@ def is_compiled_module(module: torch.nn.Module) -> bool:
     return "dynamo_ctx" in module.__dict__
 
 
+def uncompiled_module(obj: Any) -> Any:
+    """The module that `torch.compile` wrapped to make `obj`, or else `obj`."""
+    return obj._orig_mod if isinstance(obj, torch.nn.Module) and is_compiled_module(obj) else obj
+
+
 def compilation_of(compiled: Any) -> tuple[Any, dict[str, Any] | None]:
     """The arguments with which `compile_again` rebuilds a compiled function or module."""
     from torch._dynamo.eval_frame import DisableContext, innermost_backend

@@ -14,6 +14,7 @@ from shoal.values.combining import is_list_of_examples
 from shoal.values.per_replica import Counts, PerReplica
 
 _PASSED_WHOLE = (str, bytes, Number, type(None), np.generic, np.ndarray, torch.Tensor, torch.dtype, torch.device)
+_STAGED_BY_CUDA = 64 << 10
 _TOP = "batch"
 _BY_HAND = "make each replica's batch yourself, with distribute_datasets_from_function."
 
@@ -22,9 +23,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """The nest with its tensors on `device`."""
     if device.type == "cpu":
         return batch
-    return nest.map_leaves(
-        lambda leaf: leaf.to(device, non_blocking=True) if type(leaf) is torch.Tensor else leaf, batch
-    )
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is not torch.Tensor:
+            return leaf
+        # From pageable memory, a large copy would wait for all the work that the device has been given.
+        pins = leaf.is_cpu and device.type == "cuda" and leaf.layout is torch.strided and leaf.nbytes > _STAGED_BY_CUDA
+        return (leaf.pin_memory() if pins else leaf).to(device, non_blocking=True)
+
+    return nest.map_leaves(move, batch)
 
 
 def even_counts(examples: int, replicas: int) -> Counts:

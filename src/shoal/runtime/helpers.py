@@ -21,7 +21,9 @@ from shoal.runtime.pipes import SocketPipe, create_pipe, open_pipe
 from shoal.runtime.waiting import TICK, Patience
 
 # A fresh interpreter, which finds modules where the client does and never sees the user's script.
+# Schedulers warn every process of a job, and it is for the client to decide when to stop.
 _BOOTSTRAP = (
+    "import signal; [signal.signal(warning, lambda *_: None) for warning in (signal.SIGTERM, signal.SIGUSR1)]; "
     "import importlib, json, sys; entry, sys.path[:], *pipes = json.loads(sys.argv[1]); "
     "importlib.import_module(entry).main(*pipes)"
 )

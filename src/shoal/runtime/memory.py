@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 import xxhash
@@ -78,3 +79,19 @@ def digest(tensor: torch.Tensor) -> int:
     if not is_ordinary(tensor):
         return 0 if tensor.is_meta else hash(tensor.detach().to_dense().dequantize().abs().sum().item())
     return xxhash.xxh3_64_intdigest(tensor_bytes(tensor if is_dense(tensor) else tensor.contiguous()))
+
+
+def digests_on_device(tensors: Sequence[torch.Tensor | None]) -> list[int | None]:
+    """Hashes that agree between devices of one kind. An accelerator sends only sums, and is waited for once."""
+    on_device = [tensor is not None and not tensor.is_cpu and is_ordinary(tensor) for tensor in tensors]
+    sums = [_words(tensor).sum() for tensor in compress(tensors, on_device) if tensor is not None]
+    totals = iter(torch.stack(sums).tolist() if sums else ())
+    return [
+        next(totals) if is_summed else None if tensor is None else digest(tensor)
+        for tensor, is_summed in zip(tensors, on_device, strict=True)
+    ]
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    data = flat(tensor if is_dense(tensor) else tensor.contiguous()).detach().view(torch.uint8)
+    return data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)

@@ -21,7 +21,7 @@ from shoal.data.datasets import DistributedDataset, InputContext
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.strategies.placement import Placement
-from shoal.training.gradients import Gradient, gradients_so_far, has_deferred_gradient
+from shoal.training.gradients import Gradient, forget_deferred, gradients_so_far, has_deferred_gradient
 from shoal.training.randomness import SeedSequence
 from shoal.values import combining, scope, structures
 from shoal.values.calls import regroup_results
@@ -254,12 +254,28 @@ class Strategy(ClientOnly, ABC):
 
     def _gradients_of(self, weights: Sequence[torch.Tensor]) -> list[Gradient]:
         """The global gradient of each weight so far, including what `no_sync` has left unreduced."""
-        if not any(self._tasks.exchange("reading gradients", any(map(has_deferred_gradient, weights)))):
+        if not self._has_deferred_gradients(weights):
             return [weight.grad for weight in weights]
+        return list(self.local_results(self._run_unseen(gradients_so_far, tuple(weights)))[0])
+
+    def _set_gradients(self, weights: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+        """The inverse of `_gradients_of`. Each is None, a tensor or `Rows`."""
+        if self._has_deferred_gradients(weights):
+            self._run_unseen(forget_deferred, tuple(weights))
+        for weight, gradient in zip(weights, gradients, strict=True):
+            dtype = getattr(weight, "grad_dtype", None) or weight.dtype
+            weight.grad = None if gradient is None else plain_data.whole(gradient).to(weight.device, dtype)
+
+    def _has_deferred_gradients(self, weights: Sequence[torch.Tensor]) -> bool:
+        return any(self._tasks.exchange("a checkpoint's gradients", any(map(has_deferred_gradient, weights))))
+
+    def _run_unseen(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """A call that leaves the random streams of the script's own calls as they were."""
         state = self._random_state()
-        gradients: list[Gradient] = self.local_results(self.run(gradients_so_far, args=(tuple(weights),)))[0]
-        self._set_random_state(state)
-        return gradients
+        try:
+            return self.run(fn, args)
+        finally:
+            self._set_random_state(state)
 
     def _random_state(self) -> dict[str, Any]:
         """Plain data that decides every later draw of the script and of its steps."""

@@ -115,7 +115,7 @@ class Participant:
         return self._session
 
     def _find_effects(self) -> Effects:
-        effects = Effects(self._graph, self._serial)
+        effects = Effects(self._graph, self._serial, is_uniform=self._group.is_uniform)
         self.reach = self._graph.walk(self.reach.roots if self.reach else [], effects)
         self.effects = effects
         return effects

@@ -54,6 +54,12 @@ def gradients_so_far(weights: Sequence[torch.Tensor]) -> list[Gradient]:
     return [_add(total, reduced) for (reduced, _), total in zip(stock, totals, strict=True)]
 
 
+def forget_deferred(weights: Sequence[torch.Tensor]) -> None:
+    """A step that drops what `no_sync` has left unreduced."""
+    for weight in weights:
+        _deferred.pop(weight, None)
+
+
 class Gradients:
     """Reduces the gradients of one call on one replica."""
 
@@ -107,7 +113,7 @@ class Gradients:
             doubtful = [
                 w for w, *seen in zip(weights, *statuses, strict=True) if set(seen) not in ({_NONE}, {_REDUCED})
             ]
-            mine = [None if weight.grad is None else memory.digest(weight.grad) for weight in doubtful]
+            mine = memory.digests_on_device([weight.grad for weight in doubtful])
             for weight, *digests in zip(doubtful, *self._group.exchange(call, mine), strict=True):
                 if len(set(digests)) > 1:
                     raise MismatchError(

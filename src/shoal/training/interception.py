@@ -98,8 +98,8 @@ def _weighting(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
             or torch_internals.in_function_transform()
         ):
             return kernel(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return losses.compiled_weighted_loss(kernel, *args[:3], *args[4:])
+        if torch.compiler.is_compiling() or not session.replica.group.is_on_cpus:
+            return losses.weighted_loss_on_device(kernel, *args[:3], *args[4:])
         return losses.weighted_loss(session.replica, kernel, *args[:3], *args[4:])
 
     return weighting_kernel

@@ -14,6 +14,7 @@ from shoal.values.replica import ReplicaContext
 
 Kernel = Callable[..., torch.Tensor]
 
+_CALL = "a weighted loss"
 _NOTE = struct.Struct("<d?")
 
 
@@ -71,7 +72,7 @@ def weighted_loss(
     return _rejoin(local, *_globalise(replica, local.detach(), fraction))
 
 
-def compiled_weighted_loss(
+def weighted_loss_on_device(
     kernel: Kernel,
     scores: torch.Tensor,
     target: torch.Tensor,
@@ -79,7 +80,7 @@ def compiled_weighted_loss(
     ignored: int,
     *rest: Any,
 ) -> torch.Tensor:
-    """`weighted_loss` as `torch.compile` traces it: the exchange is an operator of the compiled graph."""
+    """`weighted_loss` with no branch on a tensor's value, so it neither breaks a graph nor waits for a device."""
     local = kernel(scores, target, class_weights, MEAN_REDUCTION, ignored, *rest)
     weight = _total_weight(target, class_weights, ignored)
     local = local.where(weight != 0, 0)
@@ -91,15 +92,23 @@ def compiled_weighted_loss(
 def _globalise_loss(
     local: torch.Tensor, weight: torch.Tensor, is_uneven: torch.Tensor, classes: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    replica = scope.current_replica()
-    fraction = None if replica is None else _fraction(replica, float(weight), bool(is_uneven), classes)
-    if replica is None or fraction is None:
-        return local.where(weight != 0, torch.nan), torch.ones_like(local)
-    value, factor = _globalise(replica, local, fraction)
-    return value, torch.full_like(local, factor)
+    replica, alone = scope.current_replica(), local.where(weight != 0, torch.nan)
+    if replica is None or replica.group.meet_if_all_do(_describe(classes), b"") is None:
+        return alone, torch.ones_like(local)
+    precise = torch.promote_types(local.dtype, torch.float32)
+    weight = weight.to(precise) * replica.presence
+    parts = torch.stack([weight, is_uneven.to(precise), local * weight])
+    total, uneven, weighted = replica.weighted_sum(_CALL, parts, replica.presence, 0.0)
+    is_global = (uneven > 0) & (total > 0)
+    factor = (weight / total / (replica.share or 1.0)).where(is_global, 1.0)
+    return (weighted / total).to(local.dtype).where(is_global, alone), factor.to(local.dtype)
 
 
 _globalise_loss.register_fake(lambda local, *_: (torch.empty_like(local), torch.empty_like(local)))
+
+
+def _describe(classes: int) -> str:
+    return f"a loss over {classes} classes"
 
 
 def _classes(scores: torch.Tensor) -> int:
@@ -115,9 +124,7 @@ def _total_weight(target: torch.Tensor, class_weights: torch.Tensor | None, igno
 
 def _fraction(replica: ReplicaContext, weight: float, is_uneven: bool, classes: int) -> float | None:
     """This replica's part of the total weight, or None if the loss should count by examples after all."""
-    notes = replica.group.meet_if_all_do(
-        f"a loss over {classes} classes", _NOTE.pack(weight * replica.presence, is_uneven)
-    )
+    notes = replica.group.meet_if_all_do(_describe(classes), _NOTE.pack(weight * replica.presence, is_uneven))
     if notes is None:
         return None
     weights, uneven = zip(*map(_NOTE.unpack, notes), strict=True)
@@ -126,7 +133,7 @@ def _fraction(replica: ReplicaContext, weight: float, is_uneven: bool, classes: 
 
 def _globalise(replica: ReplicaContext, local: torch.Tensor, fraction: float) -> tuple[torch.Tensor, float]:
     """The global value, and the factor for the gradient, which is going to be weighted by the replica's share."""
-    return replica.weighted_sum("a weighted loss", local, fraction, 0.0), fraction and fraction / replica.share
+    return replica.weighted_sum(_CALL, local, fraction, 0.0), fraction and fraction / replica.share
 
 
 def _rejoin(local: torch.Tensor, value: torch.Tensor, factor: torch.Tensor | float) -> torch.Tensor:

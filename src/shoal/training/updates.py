@@ -53,7 +53,7 @@ class Updates:
             self._running.append(_Running(optimizer, [], None))
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        takes_over = self._replica.device.type == "cpu" and can_take_over(optimizer, _OWN_HOOKS)
+        takes_over = self._replica.group.is_on_cpus and can_take_over(optimizer, _OWN_HOOKS)
         if callable(closure) and takes_over:
             with torch.enable_grad():
                 loss = self._global_loss(closure())

@@ -33,8 +33,9 @@ class Effects(Observer):
 
     is_after_step = True
 
-    def __init__(self, graph: Graph, serial: int) -> None:
-        self._graph, self._serial = graph, serial
+    def __init__(self, graph: Graph, serial: int, *, is_uniform: bool) -> None:
+        """`is_uniform` says that every replica has the same kind of device."""
+        self._graph, self._serial, self._is_uniform = graph, serial, is_uniform
         self.nodes: list[Node] = []
         """Those that the step changed or built."""
         self.built: list[Node] = []
@@ -105,7 +106,8 @@ class Effects(Observer):
             if type(node) is StorageNode:
                 if node.scope is Scope.OWN and node.get().device.type != "cpu":
                     return id(node)  # Presumed to differ, rather than waiting for the device.
-                return memory.digest(memory.whole_storage(node.get()))
+                data = memory.whole_storage(node.get())
+                return memory.digests_on_device([data])[0] or 0 if self._is_uniform else memory.digest(data)
             slots = [(key, node.read(key)) for key in node.keys() if key is not GRADIENT]  # noqa: SIM118
             with suppress(Exception):  # What cannot be pickled cannot be compared, and the next call refuses it.
                 return pickling.digest(slots, self._name)
