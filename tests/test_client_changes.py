@@ -17,11 +17,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import WIDTH, assert_like_plain, batches, mlp, on_each, replica_id, train, training_step
+from setups import CENTRAL_2, MIRRORED_2, MIRRORED_3
 from torch import nn
 from torch.nn.utils import parametrize
 
 import shoal
 from shoal.runtime.mirror.writes import Watch
+from shoal.testing import strategies
 
 GAIN = 1.0
 
@@ -174,18 +176,16 @@ def following(changes):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("name", ["mirrored_2", "central_2"])
-def test_each_change(strategies, name, change):
+@strategies(MIRRORED_2, CENTRAL_2)
+def test_each_change(strategy, change):
     before = [("change_layer", 0.9), ("change_by_adding_a_hook", 0.9)]
-    assert_like_plain(
-        strategies(name), following([before, [], [(change, 0.7)], [(change, 1.2)], []]), rtol=1e-6, atol=1e-6
-    )
+    assert_like_plain(strategy, following([before, [], [(change, 0.7)], [(change, 1.2)], []]), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["mirrored_3", "central_2"])
+@strategies(MIRRORED_3, CENTRAL_2)
 @given(st.lists(st.lists(st.tuples(st.sampled_from(CHANGES), st.floats(0.5, 1.5)), max_size=4), min_size=4, max_size=8))
-def test_random_sequences_of_changes(strategies, name, changes):
-    assert_like_plain(strategies(name), following(changes), rtol=1e-5, atol=1e-5)
+def test_random_sequences_of_changes(strategy, changes):
+    assert_like_plain(strategy, following(changes), rtol=1e-5, atol=1e-5)
 
 
 def test_library_that_the_script_has_patched(two, monkeypatch):
@@ -488,9 +488,9 @@ def test_step_that_changes_a_captured_object_alike(two):
     assert count == 2
 
 
-@pytest.mark.parametrize("name", ["mirrored_2", "central_2"])
-def test_weights_cannot_drift_apart(strategies, name):
-    strategy, model = strategies(name), mlp()
+@strategies(MIRRORED_2, CENTRAL_2)
+def test_weights_cannot_drift_apart(strategy):
+    model = mlp()
     train(strategy, training_step(model, torch.optim.Adam(model.parameters())), batches([4]))
     with pytest.raises(shoal.MismatchError, match=r"`model.2.weight` different on each replica"):
         strategy.run(lambda: model[2].weight.data.normal_())

@@ -5,12 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import on_each, replica_id
+from setups import GLOO_3, GLOO_TO_ONE_2, HIERARCHICAL_5, MIRRORED_1, MIRRORED_2, MIRRORED_3
 
 import shoal
 from shoal.collectives.group import _packs
 from shoal.collectives.shared_memory import PIECE
+from shoal.testing import strategies
 
-GROUPS = ["mirrored_1", "mirrored_2", "mirrored_3", "hierarchical_5", "gloo_3", "gloo_to_one_2"]
+GROUPS = [MIRRORED_1, MIRRORED_2, MIRRORED_3, HIERARCHICAL_5, GLOO_3, GLOO_TO_ONE_2]
 DTYPES = st.sampled_from(
     [
         torch.float32,
@@ -37,11 +39,9 @@ def values(rank, length, dtype):
     return numbers.to(dtype).T
 
 
-@pytest.mark.parametrize("name", GROUPS)
+@strategies(GROUPS)
 @given(length=LENGTHS, dtype=DTYPES, op=st.sampled_from(["sum", "mean"]), is_vector=st.booleans())
-def test_all_reduce(strategies, name, length, dtype, op, is_vector):
-    strategy = strategies(name)
-
+def test_all_reduce(strategy, length, dtype, op, is_vector):
     def mine(rank):
         return values(rank, length, dtype).contiguous()[:, 0] if is_vector else values(rank, length, dtype)
 
@@ -59,10 +59,9 @@ def test_all_reduce(strategies, name, length, dtype, op, is_vector):
     assert all(torch.equal(result, results[0][0]) and is_untouched for result, is_untouched in results)
 
 
-@pytest.mark.parametrize("name", GROUPS)
+@strategies(GROUPS)
 @given(lengths=st.lists(LENGTHS, min_size=5, max_size=5), dtype=DTYPES)
-def test_all_gather(strategies, name, lengths, dtype):
-    strategy = strategies(name)
+def test_all_gather(strategy, lengths, dtype):
     expected = torch.cat([values(rank, lengths[rank], dtype) for rank in range(strategy.num_replicas_in_sync)])
 
     def step():
@@ -71,10 +70,9 @@ def test_all_gather(strategies, name, lengths, dtype):
     assert all(torch.equal(result, expected) for result in on_each(strategy, step))
 
 
-@pytest.mark.parametrize("name", GROUPS)
+@strategies(GROUPS)
 @given(lengths=st.lists(st.integers(0, 50_000), min_size=5, max_size=5))
-def test_notes_of_any_length(strategies, name, lengths):
-    strategy = strategies(name)
+def test_notes_of_any_length(strategy, lengths):
     notes = [bytes([rank]) * lengths[rank] for rank in range(strategy.num_replicas_in_sync)]
     assert all(on_each(strategy, lambda: shoal.get_replica_context().group.meet("test", notes[replica_id()]) == notes))
 
@@ -107,9 +105,6 @@ def test_each_way_takes_the_routes_that_its_name_says():
     assert shoal.HierarchicalCopyAllReduce().rounds(4) == [[(1, 0), (3, 2)], [(2, 0)]]
 
 
-def test_engines(strategies):
-    def engine():
-        return type(shoal.get_replica_context().group).__name__
-
-    assert set(on_each(strategies("mirrored_2"), engine)) == {"SharedMemoryGroup"}
-    assert set(on_each(strategies("gloo_3"), engine)) == {"TorchDistributedGroup"}
+@pytest.mark.parametrize(("strategy", "engine"), [(MIRRORED_2, "SharedMemoryGroup"), (GLOO_3, "TorchDistributedGroup")])
+def test_engines(strategy, engine):
+    assert set(on_each(strategy, lambda: type(shoal.get_replica_context().group).__name__)) == {engine}

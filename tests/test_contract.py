@@ -6,11 +6,13 @@ from functools import partial
 import pytest
 import torch
 from plain import WIDTH, Plain, assert_like_plain, batches, loss_of, mlp, train, training_step
+from setups import GLOO_TO_ONE_2, HIERARCHICAL_5, SUMMING_2
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shoal
+from shoal.testing import strategies
 
 SPECIAL = {"Optimizer", "LBFGS", "SparseAdam", "Muon"}
 STOCK = sorted({name for name, value in vars(optim).items() if isinstance(value, type)} - SPECIAL)
@@ -525,16 +527,17 @@ def test_sync_batch_norm(strategy, momentum):
     assert_like_plain(strategy, script)
 
 
-@pytest.mark.parametrize("name", ["hierarchical_5", "gloo_to_one_2"])
-def test_other_ways_to_reduce(strategies, name):
-    assert_like_plain(strategies(name), standard(Irregular))
+@strategies(HIERARCHICAL_5, GLOO_TO_ONE_2)
+def test_other_ways_to_reduce(strategy):
+    assert_like_plain(strategy, standard(Irregular))
 
 
-def test_summed_losses(strategies):
+@strategies(SUMMING_2)
+def test_summed_losses(strategy):
     def loss(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + shoal.global_mean(model(batch[0]))
 
-    assert_like_plain(strategies("mirrored_2_sum"), lambda strategy: standard(loss=loss)(strategy)[1:])
+    assert_like_plain(strategy, lambda strategy: standard(loss=loss)(strategy)[1:])
 
 
 @pytest.mark.parametrize("what", ["model", "step"])

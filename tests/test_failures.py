@@ -16,7 +16,6 @@ import warnings
 import psutil
 import pytest
 import torch
-from conftest import BUILDERS
 from plain import (
     Plain,
     assert_alike_everywhere,
@@ -29,6 +28,7 @@ from plain import (
     train,
     training_step,
 )
+from setups import CENTRAL_2, GLOO_3, MIRRORED_2, MIRRORED_3
 from torch import nn
 from tqdm import tqdm
 
@@ -47,9 +47,9 @@ def assert_still_trains(strategy, model, optimizer):
     assert_alike_everywhere(strategy, model)
 
 
-@pytest.fixture(params=["mirrored_3", "gloo_3", "central_2"])
-def several(request, strategies):
-    return strategies(request.param)
+@pytest.fixture(params=[MIRRORED_3, GLOO_3, CENTRAL_2])
+def several(request):
+    return request.param
 
 
 @pytest.fixture
@@ -256,7 +256,7 @@ def test_no_change_is_lost_when_looking_at_an_object_fails(two):
 @pytest.mark.skipif(sys.platform != "linux", reason="Limits another process's memory.")
 def test_no_memory_left(learner):
     model, optimizer = learner
-    with BUILDERS["mirrored_2"]() as strategy:
+    with MIRRORED_2.build() as strategy:
         helper = psutil.Process(on_each(strategy, os.getpid)[1])
         helper.rlimit(resource.RLIMIT_AS, (helper.memory_info().vms + (64 << 20), resource.RLIM_INFINITY))
         train(strategy, training_step(model, optimizer), batches([4]))
@@ -269,11 +269,11 @@ def test_no_memory_left(learner):
         assert_still_trains(strategy, model, optimizer)
 
 
-@pytest.mark.parametrize("name", ["mirrored_3", "gloo_3"])
+@pytest.mark.parametrize("build", [MIRRORED_3.build, GLOO_3.build], ids=["mirrored_3", "gloo_3"])
 @pytest.mark.parametrize("others", [work_for_ever, replica_id], ids=["busy", "waiting"])
-def test_replica_that_dies(name, others, learner, two):
+def test_replica_that_dies(build, others, learner, two):
     model, optimizer = learner
-    with BUILDERS[name]() as strategy:
+    with build() as strategy:
         helpers = [psutil.Process(pid) for pid in on_each(strategy, os.getpid)[1:]]
         train(strategy, training_step(model, optimizer), batches([6]))
         for _ in range(2):
@@ -285,7 +285,7 @@ def test_replica_that_dies(name, others, learner, two):
 
 def test_frozen_replica_is_an_error_and_a_slow_one_is_not(monkeypatch):
     monkeypatch.setenv("SHOAL_HEARTBEAT_TIMEOUT", "0.01")
-    with BUILDERS["mirrored_2"]() as strategy:
+    with MIRRORED_2.build() as strategy:
         assert on_each(strategy, lambda: sum(range(30_000_000 * replica_id()))) == [0, 449999985000000]
         with pytest.raises(shoal.UnavailableError, match=r"replica 1 \(cpu\) has been frozen"):
             strategy.run(lambda: replica_id() and os.kill(os.getpid(), signal.SIGSTOP))
@@ -331,7 +331,7 @@ def test_nothing_outlives_a_killed_client():
 
 
 def test_dropped_strategy_ends_its_helpers():
-    strategy = BUILDERS["mirrored_2"]()
+    strategy = MIRRORED_2.build()
     helper = psutil.Process(on_each(strategy, os.getpid)[1])
     del strategy
     assert not helper.is_running()

@@ -6,9 +6,11 @@ import io
 import pytest
 import torch
 from plain import assert_like_plain, batches, loss_of, mlp, on_each, replica_id, train
+from setups import CENTRAL_2, SUMMING_2
 from torch import nn
 
 import shoal
+from shoal.testing import strategies
 
 
 def where_am_i():
@@ -193,13 +195,14 @@ def test_update(two):
         two.update(written, shoal.Variable.assign, args=(shoal.PerReplica([1, 2]),))
 
 
-def test_loss_reduction(strategies):
+@strategies(SUMMING_2)
+def test_loss_reduction(strategy):
     assert shoal.get_loss_reduction() is shoal.ReduceOp.MEAN
-    assert on_each(strategies("mirrored_2_sum"), shoal.get_loss_reduction) == [shoal.ReduceOp.SUM] * 2
+    assert on_each(strategy, shoal.get_loss_reduction) == [shoal.ReduceOp.SUM] * 2
 
 
-def test_cache_variable_reads(strategies, two):
-    central = strategies("central_2")
+@pytest.mark.parametrize("central", [CENTRAL_2])
+def test_cache_variable_reads(central, two):
     with central.scope():
         stored = shoal.Variable(1.0, aggregation="sum")
     with two.scope():

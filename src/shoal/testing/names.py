@@ -1,7 +1,7 @@
 """Looking up a name that a person typed."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -13,6 +13,10 @@ def look_up(name: str, table: Mapping[str, Value], kind: str) -> Value:
         return table[name]
     if (key := str(name).strip().lower()) in table:
         return table[key]
-    near = difflib.get_close_matches(key, table, n=5) or [known for known in table if key in known]
-    advice = f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Choose from {', '.join(table)}."
-    raise ValueError(f"There is no {kind} named {name!r}. {advice}")
+    raise ValueError(f"There is no {kind} named {name!r}. {advice(key, table)}")
+
+
+def advice(name: str, known: Collection[str]) -> str:
+    """The near matches, or else every choice."""
+    near = [one for one in known if name in one] or difflib.get_close_matches(name, known, n=5)
+    return f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Choose from {', '.join(known)}."

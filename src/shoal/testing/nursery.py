@@ -101,7 +101,8 @@ def _import_everything() -> None:
     torch_internals.import_compiler()
     for name in dir(shoal):
         getattr(shoal, name)
-    importlib.import_module("shoal.testing.public")
+    for module in ("public", "pool_task", "stock"):
+        importlib.import_module(f"shoal.testing.{module}")
     gc.freeze()  # A collection would otherwise touch, and so copy, every page in every task.
 
 

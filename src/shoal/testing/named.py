@@ -1,0 +1,87 @@
+"""The combinations and the lists that have names. Most of the names are tf.distribute's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import shoal
+from shoal.testing.combination import Combination
+
+graph_and_eager_modes = ["compile", "eager"]
+
+
+def set_virtual_cpus_to_at_least(count: int) -> list[str]:
+    """The names of so many CPU devices. They need no setting up, since each CPU replica is a process."""
+    if count < 1:
+        raise ValueError(f"{count!r} CPUs were asked for, and a strategy needs at least 1.")
+    return [f"cpu:{index}" for index in range(count)]
+
+
+_ONE_CPU, _TWO_CPUS = ["cpu:0"], ["cpu:0", "cpu:1"]
+_ONE_GPU, _TWO_GPUS, _GPU_AND_CPU = ["gpu:0"], ["gpu:0", "gpu:1"], ["gpu:0", "cpu:0"]
+_ON_WORKER_1 = {"cluster": {"worker": 2}, "runs_on": ["worker 1"]}
+
+
+def _on(name: str, devices: Sequence[str], build: Callable[[Any], Any], **options: Any) -> Combination:
+    options.setdefault("required_gpus", sum(device.startswith("gpu") for device in devices))
+    return Combination(name, lambda: build(devices), **options)
+
+
+def _one_device(devices: Sequence[str]) -> Any:
+    return shoal.OneDeviceStrategy(*devices)
+
+
+def _mirrored(devices: Sequence[str]) -> Any:
+    return shoal.MirroredStrategy(devices)
+
+
+def _mirrored_on_nccl(devices: Sequence[str]) -> Any:
+    return shoal.MirroredStrategy(devices, shoal.NcclAllReduce())
+
+
+def _central(devices: Sequence[str]) -> Any:
+    return shoal.CentralStorageStrategy(devices)
+
+
+NAMED = {
+    one.name: one
+    for one in [
+        Combination("default_strategy", lambda: shoal.get_strategy()),
+        _on("one_device_strategy", _ONE_CPU, _one_device),
+        _on("one_device_strategy_gpu", _ONE_GPU, _one_device),
+        _on("one_device_strategy_on_worker_1", _ONE_CPU, _one_device, **_ON_WORKER_1),
+        _on("one_device_strategy_gpu_on_worker_1", _ONE_GPU, _one_device, **_ON_WORKER_1),
+        _on("mirrored_strategy_with_one_cpu", _ONE_CPU, _mirrored),
+        _on("mirrored_strategy_with_one_gpu", _ONE_GPU, _mirrored),
+        _on("mirrored_strategy_with_two_cpus", _TWO_CPUS, _mirrored),
+        _on("mirrored_strategy_with_cpu_1_and_2", ["cpu:1", "cpu:2"], _mirrored),
+        _on("mirrored_strategy_with_two_gpus", _TWO_GPUS, _mirrored),
+        _on("mirrored_strategy_with_two_gpus_no_merge_call", _TWO_GPUS, _mirrored_on_nccl),
+        _on("mirrored_strategy_with_gpu_and_cpu", _GPU_AND_CPU, _mirrored),
+        _on("central_storage_strategy_with_two_cpus", _TWO_CPUS, _central),
+        _on("central_storage_strategy_with_two_gpus", _TWO_GPUS, _central),
+        _on("central_storage_strategy_with_gpu_and_cpu", _GPU_AND_CPU, _central),
+    ]
+}
+
+_TPUS: list[str] = []
+_TWO_LOCAL_REPLICAS = [
+    "mirrored_strategy_with_two_cpus",
+    "mirrored_strategy_with_gpu_and_cpu",
+    "mirrored_strategy_with_two_gpus",
+    "central_storage_strategy_with_two_cpus",
+    "central_storage_strategy_with_gpu_and_cpu",
+]
+_MINUS_DEFAULT_AND_TPU = ["one_device_strategy", "one_device_strategy_gpu", *_TWO_LOCAL_REPLICAS]
+
+LISTS = {
+    name: [NAMED[member] for member in members]
+    for name, members in {
+        "strategies_minus_default_and_tpu": _MINUS_DEFAULT_AND_TPU,
+        "strategies_minus_tpu": ["default_strategy", *_MINUS_DEFAULT_AND_TPU],
+        "tpu_strategies": _TPUS,
+        "all_strategies_minus_default": [*_MINUS_DEFAULT_AND_TPU, *_TPUS],
+        "all_strategies": ["default_strategy", *_MINUS_DEFAULT_AND_TPU, *_TPUS],
+        "multidevice_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS[:2]],
+        "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS[:2]],
+    }.items()
+}
