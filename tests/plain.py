@@ -1,5 +1,7 @@
 """Comparing a strategy with plain PyTorch."""
 
+import zlib
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -40,6 +42,8 @@ def training_step(model, optimizer, loss_of=loss_of):
 
 class Plain:
     """Does what a strategy does, with no part of Shoal."""
+
+    device = torch.device("cpu")
 
     def distribute_dataset(self, data):
         return data
@@ -84,18 +88,24 @@ def assert_same(actual, expected, **tolerance):
         if isinstance(expected, torch.Tensor) and expected.is_sparse:
             assert actual.is_sparse
             actual, expected = actual.to_dense(), expected.to_dense()
-        torch.testing.assert_close(actual, expected, **tolerance)
+        torch.testing.assert_close(actual, expected, check_device=False, **tolerance)
     else:
         assert actual == expected
 
 
 def assert_alike_everywhere(strategy, module):
     for state in on_each(strategy, lambda: module.state_dict()):
-        torch.testing.assert_close(state, module.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(state, module.state_dict(), rtol=0, atol=0, check_device=False)
+    on_every_task = strategy.gather(strategy.run(lambda: torch.tensor([checksum(module.state_dict())])))
+    assert len(on_every_task.unique(dim=0)) == 1
+
+
+def checksum(state):
+    return [zlib.crc32(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy()) for tensor in state.values()]
 
 
 def on_each(strategy, fn, *args):
-    """What `fn` returns on each replica."""
+    """What `fn` returns on each of this task's replicas."""
     return list(strategy.local_results(strategy.run(fn, args=args)))
 
 

@@ -17,7 +17,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import WIDTH, assert_like_plain, batches, mlp, on_each, replica_id, train, training_step
-from setups import CENTRAL_2, MIRRORED_2, MIRRORED_3
+from setups import CENTRAL_2, CLUSTERS, LOCAL, MIRRORED_2, MIRRORED_3, slow
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -176,13 +176,13 @@ def following(changes):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@strategies(MIRRORED_2, CENTRAL_2)
+@strategies(MIRRORED_2, CENTRAL_2, slow(CLUSTERS))
 def test_each_change(strategy, change):
     before = [("change_layer", 0.9), ("change_by_adding_a_hook", 0.9)]
     assert_like_plain(strategy, following([before, [], [(change, 0.7)], [(change, 1.2)], []]), rtol=1e-6, atol=1e-6)
 
 
-@strategies(MIRRORED_3, CENTRAL_2)
+@strategies(MIRRORED_3, slow(CENTRAL_2, CLUSTERS))
 @given(st.lists(st.lists(st.tuples(st.sampled_from(CHANGES), st.floats(0.5, 1.5)), max_size=4), min_size=4, max_size=8))
 def test_random_sequences_of_changes(strategy, changes):
     assert_like_plain(strategy, following(changes), rtol=1e-5, atol=1e-5)
@@ -387,6 +387,7 @@ def reseed():
     np.random.seed(1)
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_each_replica_has_its_own_reproducible_stream(strategy):
     reseed()
     expected = draws()

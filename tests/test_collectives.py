@@ -5,14 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import on_each, replica_id
-from setups import GLOO_3, GLOO_TO_ONE_2, HIERARCHICAL_5, MIRRORED_1, MIRRORED_2, MIRRORED_3
+from setups import CLUSTERS, GLOO_3, GLOO_TO_ONE_2, HIERARCHICAL_5, MIRRORED_1, MIRRORED_2, MIRRORED_3
 
 import shoal
 from shoal.collectives.group import _packs
 from shoal.collectives.shared_memory import PIECE
 from shoal.testing import strategies
 
-GROUPS = [MIRRORED_1, MIRRORED_2, MIRRORED_3, HIERARCHICAL_5, GLOO_3, GLOO_TO_ONE_2]
+GROUPS = [MIRRORED_1, MIRRORED_2, MIRRORED_3, HIERARCHICAL_5, GLOO_3, GLOO_TO_ONE_2, *CLUSTERS]
 DTYPES = st.sampled_from(
     [
         torch.float32,

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from plain import WIDTH, Plain, assert_like_plain, batches, loss_of, mlp, train, training_step
-from setups import GLOO_TO_ONE_2, HIERARCHICAL_5, SUMMING_2
+from setups import CONTRACT, GLOO_TO_ONE_2, HIERARCHICAL_5, SUMMING_2
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -26,6 +26,11 @@ OPTIMIZERS = {
     "foreach": partial(optim.RMSprop, lr=1e-3, foreach=True, centered=True, momentum=0.5),
     "decaying": partial(optim.Adagrad, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5),
 }
+
+
+@pytest.fixture(params=CONTRACT)
+def strategy(request):
+    return request.param
 
 
 def standard(make_model=mlp, make_optimizer=optim.Adam, data=batches, loss=loss_of):
@@ -143,7 +148,7 @@ def test_clipping_sees_the_global_gradient(strategy):
 
 def test_grad_scaler(strategy):
     def make_step(model, optimizer):
-        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        scaler = torch.amp.GradScaler(shoal.get_strategy().device.type, growth_interval=2)
 
         def step(batch):
             optimizer.zero_grad()
@@ -246,7 +251,10 @@ def through_data(weight):
 
 
 def through_numpy(weight):
-    weight.detach().numpy()[...] -= 0.1 * weight.grad.numpy()
+    if weight.is_cpu:
+        weight.detach().numpy()[...] -= 0.1 * weight.grad.numpy()
+    else:  # NumPy cannot reach a GPU, but another library can.
+        torch.from_dlpack(weight.detach()).sub_(0.1 * weight.grad)
 
 
 def by_rebinding(weight):
@@ -275,7 +283,7 @@ def test_update_written_by_hand(strategy, update, with_optimizer):
 
 def test_bare_tensors_as_weights(strategy):
     def script(strategy):
-        weight = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+        weight = torch.randn(5, 3, dtype=torch.float64).to(strategy.device).requires_grad_()
         optimizer = optim.SGD([weight], lr=0.1)
         return train(strategy, training_step(lambda x: x @ weight, optimizer), batches()), weight
 
@@ -408,7 +416,7 @@ def test_mixed_dtypes(strategy):
     torch.manual_seed(0)
     untrained = Mixed().middle.weight
     torch.manual_seed(0)
-    assert not torch.equal(script(strategy)[1].middle.weight, untrained)
+    assert not torch.equal(script(strategy)[1].middle.weight.cpu(), untrained)
 
 
 def test_channels_last(strategy):
@@ -457,6 +465,8 @@ def test_recurrent_and_parametrized_layers(strategy):
             super().__init__()
             self.recurrent = nn.LSTM(1, 64, batch_first=True).double()
             self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(64, 3).double())
+            for vector in self.head.buffers():  # They were drawn on the weight's device, from its generator.
+                vector.fill_(len(vector) ** -0.5)
 
         def forward(self, x):
             return self.head(self.recurrent(x[..., None])[0][:, -1])
@@ -470,7 +480,7 @@ def masked(y):
 
 LOSSES = {
     "ignored": lambda scores, y: F.cross_entropy(scores, masked(y)),
-    "weighted": lambda scores, y: F.cross_entropy(scores, y, torch.tensor([0.2, 1, 5.0]).double(), label_smoothing=0.1),
+    "weighted": lambda scores, y: F.cross_entropy(scores, y, scores.new_tensor([0.2, 1, 5.0]), label_smoothing=0.1),
     "nll": lambda scores, y: nn.NLLLoss(ignore_index=0)(scores.log_softmax(1), y),
     "image": lambda scores, y: F.cross_entropy(scores[..., None, None], masked(y)[:, None, None]),
     "compound": lambda scores, y: F.cross_entropy(scores, masked(y)).exp() / 4 + scores.square().mean(),

@@ -6,10 +6,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from plain import on_each
+from plain import on_each, replica_id
+from setups import CLUSTERS, LOCAL
 from torch.utils.data import DataLoader
 
 import shoal
+from shoal.testing import strategies
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -24,6 +26,7 @@ class Encoding(collections.UserDict):
     """Like a tokenizer's output."""
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_every_kind_of_nest(strategy):
     rows = torch.arange(10.0).view(5, 2)
     batch = {
@@ -53,6 +56,7 @@ def test_every_kind_of_nest(strategy):
     assert pair.first.tolist() == list(range(5))
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_loader_keeps_its_length_workers_and_order(strategy):
     def epochs(wrap, use):
         torch.manual_seed(0)
@@ -101,10 +105,12 @@ def test_datasets_from_a_function(three):
     assert [three.reduce("mean", three.run(torch.mean, args=(batch,))) for batch in dataset] == [2.5, 7]
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_values_from_a_function(strategy):
     count = strategy.num_replicas_in_sync
     values = strategy.distribute_values_from_function(lambda c: (c.replica_id_in_sync_group, c.num_replicas_in_sync))
-    assert on_each(strategy, lambda pair: pair, values) == [(rank, count) for rank in range(count)]
+    assert on_each(strategy, lambda pair: pair, values) == [(rank, count) for rank in on_each(strategy, replica_id)]
+    assert strategy.reduce("sum", values) == (sum(range(count)), count * count)
 
 
 @pytest.mark.parametrize(

@@ -269,8 +269,15 @@ def test_no_memory_left(learner):
         assert_still_trains(strategy, model, optimizer)
 
 
-@pytest.mark.parametrize("build", [MIRRORED_3.build, GLOO_3.build], ids=["mirrored_3", "gloo_3"])
-@pytest.mark.parametrize("others", [work_for_ever, replica_id], ids=["busy", "waiting"])
+@pytest.mark.parametrize(
+    ("build", "others"),
+    [
+        pytest.param(MIRRORED_3.build, work_for_ever, id="shared memory, busy"),
+        pytest.param(MIRRORED_3.build, replica_id, id="shared memory, waiting", marks=pytest.mark.slow),
+        pytest.param(GLOO_3.build, work_for_ever, id="gloo, busy", marks=pytest.mark.slow),
+        pytest.param(GLOO_3.build, replica_id, id="gloo, waiting"),
+    ],
+)
 def test_replica_that_dies(build, others, learner, two):
     model, optimizer = learner
     with build() as strategy:

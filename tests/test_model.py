@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from plain import assert_like_plain, batches, loss_of, mlp, on_each, replica_id, train
-from setups import CENTRAL_2, SUMMING_2
+from setups import CENTRAL_2, CLUSTERS, LOCAL, SUMMING_2
 from torch import nn
 
 import shoal
@@ -50,6 +50,7 @@ def test_calls_in_the_wrong_context(two, three):
     assert foreign == 1
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_merge_call(strategy):
     log, count = [], strategy.num_replicas_in_sync
     with strategy.scope():
@@ -65,11 +66,13 @@ def test_merge_call(strategy):
         part = shoal.get_replica_context().merge_call(merge, args=("sum", torch.tensor(1.0 + replica_id())))
         return part, total.item(), len(log)
 
+    own = on_each(strategy, replica_id)
     for calls in (1, 2):
-        assert on_each(strategy, step) == [(10 * rank, calls * count * (count + 1) / 2, calls) for rank in range(count)]
+        assert on_each(strategy, step) == [(10 * rank, calls * count * (count + 1) / 2, calls) for rank in own]
     assert log == [count, 2 * count]
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_optimizer_steps_in_a_merge_call(strategy):
     def script(runner):
         model = mlp()
@@ -112,6 +115,7 @@ class Counting(nn.Module):
         return (x[:, None] * self.scale).mean()
 
 
+@strategies(LOCAL, CLUSTERS)
 def test_variables_in_a_module(strategy):
     with strategy.scope():
         model = Counting()
@@ -236,6 +240,7 @@ def metrics():
 
 
 @pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples", "ignore:The variance")
+@strategies(LOCAL, CLUSTERS)
 def test_torchmetrics(strategy):
     def script(strategy):
         model, (collection, correlation, mean, maximum), computed = mlp(), metrics(), []

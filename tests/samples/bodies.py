@@ -12,14 +12,12 @@ import torch
 import shoal
 from shoal.testing import Combination, strategies
 
-CLUSTER = Combination(
-    "multi_worker_mirrored_2x1_cpu", lambda: shoal.OneDeviceStrategy("cpu"), cluster={"chief": 1, "worker": 1}
-)
+CLUSTER = "multi_worker_mirrored_2x1_cpu"
 two_tasks = strategies(CLUSTER)
 
 
 def is_chief():
-    return '"type": "chief"' in os.environ["TF_CONFIG"]
+    return shoal.TFConfigClusterResolver().task_type == "chief"
 
 
 def meet(strategy):

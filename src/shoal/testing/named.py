@@ -1,6 +1,7 @@
 """The combinations and the lists that have names. Most of the names are tf.distribute's."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import shoal
@@ -19,6 +20,7 @@ def set_virtual_cpus_to_at_least(count: int) -> list[str]:
 _ONE_CPU, _TWO_CPUS = ["cpu:0"], ["cpu:0", "cpu:1"]
 _ONE_GPU, _TWO_GPUS, _GPU_AND_CPU = ["gpu:0"], ["gpu:0", "gpu:1"], ["gpu:0", "cpu:0"]
 _ON_WORKER_1 = {"cluster": {"worker": 2}, "runs_on": ["worker 1"]}
+_TWO_TASKS, _FOUR_TASKS = {"chief": 1, "worker": 1}, {"chief": 1, "worker": 3}
 
 
 def _on(name: str, devices: Sequence[str], build: Callable[[Any], Any], **options: Any) -> Combination:
@@ -42,6 +44,18 @@ def _central(devices: Sequence[str]) -> Any:
     return shoal.CentralStorageStrategy(devices)
 
 
+def _multi_worker(devices: Sequence[str]) -> Any:
+    return shoal.MultiWorkerMirroredStrategy(devices=devices)
+
+
+def _multi_worker_on_own_gpus(devices: Sequence[str], implementation: str = "auto") -> Any:
+    """Each task takes as many GPUs as are named, after those of the tasks before it."""
+    first = len(devices) * (shoal.TFConfigClusterResolver().task_type != "chief")
+    own = [f"gpu:{first + index}" for index in range(len(devices))]
+    options = shoal.CommunicationOptions(implementation=implementation)
+    return shoal.MultiWorkerMirroredStrategy(None, options, devices=own)
+
+
 NAMED = {
     one.name: one
     for one in [
@@ -60,6 +74,25 @@ NAMED = {
         _on("central_storage_strategy_with_two_cpus", _TWO_CPUS, _central),
         _on("central_storage_strategy_with_two_gpus", _TWO_GPUS, _central),
         _on("central_storage_strategy_with_gpu_and_cpu", _GPU_AND_CPU, _central),
+        _on("multi_worker_mirrored_2x1_cpu", _ONE_CPU, _multi_worker, cluster=_TWO_TASKS),
+        _on("multi_worker_mirrored_2x2_cpu", _TWO_CPUS, _multi_worker, cluster=_TWO_TASKS),
+        _on("multi_worker_mirrored_4x1_cpu", _ONE_CPU, _multi_worker, cluster=_FOUR_TASKS),
+        _on("multi_worker_mirrored_2x1_gpu", _ONE_GPU, _multi_worker, cluster=_TWO_TASKS),
+        _on("multi_worker_mirrored_2x2_gpu", _TWO_GPUS, _multi_worker, cluster=_TWO_TASKS),
+        _on(
+            "multi_worker_mirrored_2x1_gpu_noshare",
+            _ONE_GPU,
+            _multi_worker_on_own_gpus,
+            cluster=_TWO_TASKS,
+            required_gpus=2,
+        ),
+        _on(
+            "multi_worker_mirrored_2x2_gpu_no_merge_call",
+            _TWO_GPUS,
+            partial(_multi_worker_on_own_gpus, implementation="nccl"),
+            cluster=_TWO_TASKS,
+            required_gpus=4,
+        ),
     ]
 }
 
@@ -71,7 +104,9 @@ _TWO_LOCAL_REPLICAS = [
     "central_storage_strategy_with_two_cpus",
     "central_storage_strategy_with_gpu_and_cpu",
 ]
-_MINUS_DEFAULT_AND_TPU = ["one_device_strategy", "one_device_strategy_gpu", *_TWO_LOCAL_REPLICAS]
+_TWO_BY_ONE = ["multi_worker_mirrored_2x1_cpu", "multi_worker_mirrored_2x1_gpu"]
+_MULTI_WORKER = [*_TWO_BY_ONE, "multi_worker_mirrored_2x2_gpu"]
+_MINUS_DEFAULT_AND_TPU = ["one_device_strategy", "one_device_strategy_gpu", *_TWO_LOCAL_REPLICAS, *_MULTI_WORKER]
 
 LISTS = {
     name: [NAMED[member] for member in members]
@@ -82,6 +117,8 @@ LISTS = {
         "all_strategies_minus_default": [*_MINUS_DEFAULT_AND_TPU, *_TPUS],
         "all_strategies": ["default_strategy", *_MINUS_DEFAULT_AND_TPU, *_TPUS],
         "multidevice_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS[:2]],
-        "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS[:2]],
+        "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TWO_BY_ONE, *_TPUS[:2]],
+        "four_replica_strategies": [f"multi_worker_mirrored_{shape}" for shape in ("2x2_cpu", "2x2_gpu", "4x1_cpu")],
+        "multiworker_strategies": _MULTI_WORKER,
     }.items()
 }

@@ -68,7 +68,7 @@ def pytest_make_parametrize_id(val: object) -> str | None:
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     for combination in combinations_of(item):
-        for mark in ("strategies", *combination.marks):
+        for mark in (pytest.mark.strategies, *combination.marks):
             item.add_marker(mark)
         if combination.cluster is not None and not item.config.stash[RESOURCES].is_in_task:
             item.stash[_POOL] = combination

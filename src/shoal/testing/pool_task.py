@@ -23,7 +23,7 @@ from shoal.testing.combination import combinations_of
 from shoal.testing.plugin import RESOURCES
 
 # The command line is that of the tests' own process, whose reports, cache, workers and prompts these would disturb.
-_OPTIONS = {
+_OPTIONS: dict[str, object] = {
     **dict.fromkeys(["cacheclear", "distload", "lf", "looponfail", "stepwise", "trace", "usepdb"], False),
     **dict.fromkeys(["debug", "htmlpath", "report_log", "xmlpath"]),
     **dict.fromkeys(["maxfail", "numprocesses", "reruns", "timeout"], 0),

@@ -118,7 +118,7 @@ class _Pool:
             limit = deadline
             if first_sign is not None and (answers.failures or not answers.were_cut):
                 limit = min(deadline, first_sign + GRACE)
-            sources = [*(client.connection for client in answers.busy), *(process.fileno() for process in watched)]
+            sources = [client.connection.fileno() for client in answers.busy] + [one.fileno() for one in watched]
             if not (ready := wait(sources, max(0, limit - time.monotonic()))):
                 if answers.failures or limit == deadline:
                     return bool(answers.failures)
@@ -130,7 +130,7 @@ class _Pool:
                     answers.busy.pop(process, None)
                 continue
             for process in list(watched):
-                if process in answers.busy and process.connection in ready:
+                if process in answers.busy and process.connection.fileno() in ready:
                     try:
                         answers.add(process, process.connection.recv())
                         continue
