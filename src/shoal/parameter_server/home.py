@@ -1,6 +1,5 @@
 """The coordinator's store. It moves tensors and optimizers to the servers, and brings them back at the end."""
 
-import copy as copying
 import functools
 import inspect
 import itertools
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal import nest, plain_data, torch_internals
+from shoal import plain_data, torch_internals
 from shoal.parameter_server import optimizers
 from shoal.parameter_server.layout import CHUNK, LAYOUT, Layout, Planner, layout_of
 from shoal.parameter_server.optimizers import KEY, StoredState, weights_of
@@ -23,7 +22,6 @@ from shoal.parameter_server.shards import Operation
 from shoal.parameter_server.store import Copy, Store, Update, copies, written
 from shoal.parameter_server.tables import WHOLE_LIMIT, StoredRows, Table, hollow
 from shoal.parameter_server.tensors import make_plain, stored_class
-from shoal.plain_data import Rows
 from shoal.runtime.memory import is_ordinary
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.writes import try_to_mark
@@ -51,23 +49,23 @@ class Home(Store):
 
     def __init__(self, strategy: Any, servers: Servers, planner: Planner, activity: Activity) -> None:
         super().__init__(servers)
-        self._strategy, self._planner, self._activity = weakref.ref(strategy), planner, activity
+        self._strategy, self._planner, self.activity = weakref.ref(strategy), planner, activity
         self._copies: dict[str, Copy] = {}
         self._optimizers: dict[str, weakref.ref[Optimizer]] = {}
         self._dropped: list[Layout] = []
-        self._keys = itertools.count()
+        self._keys, self._sparse_layers = itertools.count(), weakref.WeakSet[Any]()
 
     # As a store
 
     def refresh(self, copy: Copy) -> None:
-        quiet_since = self._activity.quiet_since()
+        quiet_since = self.activity.quiet_since()
         updates = [update for edited in written([copy]) if (update := edited.take_write())]
         if quiet_since is None or copy.current_at != quiet_since:
             self._exchange(updates, [copy])
             copy.current_at = quiet_since
 
     def prepare_to_write(self) -> None:
-        self._activity.drain()
+        self.activity.drain()
 
     def change(self, update: Update) -> None:
         self._exchange([update], [])
@@ -78,7 +76,7 @@ class Home(Store):
                 "optimizer.step() found no gradients on the coordinator. Those of a step stay on its worker, so call "
                 "optimizer.step() in the same function as backward()."
             )
-        self._activity.drain()
+        self.activity.drain()
         self.send_edits()
         self.change(update)
         for copy in list(self._copies.values()):
@@ -94,22 +92,22 @@ class Home(Store):
     def send_edits(self) -> None:
         """Tells the servers what the script has written, loaded or dropped."""
         if edited := written(list(self._copies.values())):
-            self._activity.drain()
+            self.activity.drain()
             self._exchange([update for copy in edited if (update := copy.take_write())], [])
         gone = []
         for key, reference in list(self._optimizers.items()):
             if (optimizer := reference()) is None:
                 gone.append(key)
             elif not isinstance(optimizer.state, StoredState):
-                self._adopt_optimizer(optimizer)
-        if (gone or self._dropped) and self._activity.quiet_since() is not None:  # A queued call may still use them.
+                self.adopt_optimizer(optimizer)
+        if (gone or self._dropped) and self.activity.quiet_since() is not None:  # A queued call may still use them.
             self._drop(gone)
 
     def adopt(self, reach: Reach, inventory: Inventory) -> bool:
         """Moves to the servers all that a call reaches and that is not there yet. Returns whether there was any."""
         modules, names = objects(inventory.modules), {id(node.get()): node.name for node in reach.tensors()}
         new_optimizers = [optimizer for optimizer in objects(inventory.optimizers) if KEY not in vars(optimizer)]
-        tables = {id(module.weight) for module in modules if isinstance(module, _EMBEDDINGS) and module.sparse}
+        self._sparse_layers.update(module for module in modules if isinstance(module, _EMBEDDINGS) and module.sparse)
         buffers = [buffer for module in modules for buffer in persistent_buffers(module).values()]
         tensors = {id(tensor): tensor for tensor in (*objects(inventory.weights + inventory.on_read), *buffers)}
         new = [tensor for tensor in tensors.values() if not self._has(tensor, names[id(tensor)])]
@@ -117,9 +115,9 @@ class Home(Store):
         for optimizer in objects(inventory.optimizers):
             placing |= self._constraints(optimizer)
         for tensor in sorted(new, key=lambda tensor: -tensor.nbytes):
-            self._adopt_tensor(tensor, names[id(tensor)], id(tensor) in tables, placing.get(id(tensor), {}))
+            self._adopt_tensor(tensor, names[id(tensor)], placing.get(id(tensor), {}))
         for optimizer in new_optimizers:
-            self._adopt_optimizer(optimizer)
+            self.adopt_optimizer(optimizer)
         return bool(new or new_optimizers)
 
     def addresses(self) -> set[int]:
@@ -135,33 +133,6 @@ class Home(Store):
                 stack.callback(setattr, cls, "__init__", cls.__init__)
                 cls.__init__ = self._building(cls.__init__)  # type: ignore[method-assign]
             yield
-
-    # For checkpoints
-
-    def state_of(self, obj: Any) -> Any:
-        self._activity.drain()
-        if type(stored := getattr(obj, "state", None)) is StoredState:
-            try:
-                obj.state = optimizers.download(self.servers, obj)
-                return obj.state_dict()
-            finally:
-                obj.state = stored
-        return nest.map_leaves(lambda leaf: leaf.rows() if type(leaf) is Table else leaf, obj.state_dict())
-
-    def load_state(self, obj: Any, state: Any) -> None:
-        self._activity.drain()
-        if isinstance(obj, Optimizer) and (KEY in vars(obj) or any(id(weight) in copies for weight in weights_of(obj))):
-            shapes = {weight.shape for weight in weights_of(obj) if type(weight) is Table}
-            obj.load_state_dict(nest.map_leaves(lambda leaf: _whole_unless(leaf, shapes), state))
-            self._adopt_optimizer(obj)
-            return
-        if isinstance(obj, nn.Module):
-            state = copying.copy(state)
-            for name, own in obj.state_dict(keep_vars=True).items():
-                if type(own) is Table and isinstance(given := state.get(name), Rows) and given.shape == own.shape:
-                    own.rows().replace(given)
-                    state[name] = own
-        obj.load_state_dict(plain_data.whole(state))
 
     def bring_back(self) -> None:
         """Makes every tensor and optimizer plain again, apart from tables that are too large and their state."""
@@ -210,7 +181,8 @@ class Home(Store):
             )
         return {id(weight): {"whole": True, "server": server} for weight in weights_of(optimizer)}
 
-    def _adopt_tensor(self, tensor: Any, name: str, is_table: bool, placing: dict[str, Any]) -> None:
+    def _adopt_tensor(self, tensor: Any, name: str, placing: dict[str, Any]) -> None:
+        is_table = any(layer.weight is tensor for layer in self._sparse_layers)
         cls, values = Table if is_table else stored_class(name, tensor), tensor.data.cpu()
         layout = self._planner.place(name, tensor, **placing)
         if is_table:
@@ -224,14 +196,15 @@ class Home(Store):
         copy = self._copies[layout.shards[0].key] = Copy(tensor, self)
         copy.last_write_wins = True
 
-    def _adopt_optimizer(self, optimizer: Optimizer) -> None:
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        """Moves an optimizer's state to the servers, with any of its parameters that are not there yet."""
         if KEY in vars(optimizer):
-            self._activity.drain()
+            self.activity.drain()
         with torch_internals.no_torch_function():
             placing = self._constraints(optimizer)
             for index, weight in enumerate(weights_of(optimizer)):
                 if not self._has(weight, name := f"parameter {index} of {type(optimizer).__name__}"):
-                    self._adopt_tensor(weight, name, False, placing.get(id(weight), {}))
+                    self._adopt_tensor(weight, name, placing.get(id(weight), {}))
             key = vars(optimizer).get(KEY) or f"o{next(self._keys)} the state of {type(optimizer).__name__}"
             optimizers.upload(self.servers, optimizer, key)
         optimizers.take_over(optimizer, key)
@@ -246,7 +219,7 @@ class Home(Store):
                     f"The state of {type(optimizer).__name__} is as large as its table, and stays on the parameter "
                     "servers. Save it with shoal.Checkpoint, or call strategy.state_dict(optimizer) for a whole copy."
                 )
-            self._activity.drain()
+            self.activity.drain()
             optimizer.state = defaultdict(dict, plain_data.whole(optimizers.download(self.servers, optimizer)))
         return optimizer.state
 
@@ -270,17 +243,18 @@ class Home(Store):
         def build_on_servers(*args: Any, **kwargs: Any) -> None:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            size = given["num_embeddings"] * given["embedding_dim"] * 4
-            if not given.get("sparse") or given.get("_weight") is not None or size <= CHUNK:
-                return build(*args, **kwargs)
-            given["device"], layer = "meta", given["self"]
-            build(**given)
+            layer, size = given["self"], given["num_embeddings"] * given["embedding_dim"] * torch.float32.itemsize
+            is_streamed = given.get("sparse") and given.get("_weight") is None and size > CHUNK
+            build(**given | {"device": "meta"} if is_streamed else given)
+            if layer.sparse:
+                self._sparse_layers.add(layer)
+            if not is_streamed:
+                return
             table = nn.Parameter(hollow(layer.weight.shape, layer.weight.dtype), layer.weight.requires_grad)
-            with torch_internals.no_torch_function():
-                self._adopt_tensor(table, f"the {len(table):,} x {table.shape[1]} table", True, {})
             layer.weight = table
+            with torch_internals.no_torch_function():
+                self._adopt_tensor(table, f"Embedding{tuple(table.shape)}.weight", {})
             layer.reset_parameters()
-            return None
 
         return build_on_servers
 
@@ -289,7 +263,3 @@ def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """The module's own buffers that are part of its state. The others are caches, and each worker has its own."""
     skipped = module._non_persistent_buffers_set
     return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in skipped}
-
-
-def _whole_unless(leaf: Any, shapes: set[torch.Size]) -> Any:
-    return leaf if isinstance(leaf, Rows) and leaf.shape in shapes else plain_data.whole(leaf)

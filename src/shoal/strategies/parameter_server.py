@@ -8,6 +8,7 @@ from typing import Any, Self, final
 
 from shoal.cluster.discovery import find_resolver
 from shoal.cluster.resolvers import ClusterResolver
+from shoal.parameter_server import states
 from shoal.parameter_server.driver import Cast, Driver
 from shoal.parameter_server.layout import PartitionFunction
 from shoal.remote.server import Server
@@ -78,10 +79,10 @@ class ParameterServerStrategy(Strategy):
         return f"ParameterServerStrategy({getattr(self, '_description', '')})"
 
     def _state_of(self, obj: Any) -> Any:
-        return self._driver.home.state_of(obj)
+        return states.state_of(self._driver.home, obj)
 
     def _load_state(self, obj: Any, state: Any) -> None:
-        self._driver.home.load_state(obj, state)
+        states.load_state(self._driver.home, obj, state)
 
 
 def _check_options(resolver: Any, partitioner: Any, num_workers: Any, num_ps: Any, max_staleness: Any) -> None:
