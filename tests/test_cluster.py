@@ -233,9 +233,14 @@ def test_vertex_and_sagemaker():
 def test_torchrun():
     task = resolve(**TORCHRUN)
     assert (task.name, task.num_workers, task.address, task.meeting_point) == ("worker 1", 4, None, ("head", 29500))
-    agent = resolve(**TORCHRUN, TORCHELASTIC_USE_AGENT_STORE="True").meeting_point
-    restarted = resolve(**TORCHRUN, TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT=1).meeting_point
-    assert agent == AgentStore(Address("head", 29500), agent.key) != restarted
+
+
+@pytest.mark.parametrize(("local_size", "spans_hosts"), [(4, False), (2, True)])
+def test_only_on_one_host_can_torchruns_count_of_restarts_be_trusted(local_size, spans_hosts):
+    variables = TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "True", "LOCAL_WORLD_SIZE": local_size}
+    first, restarted = (resolve(**variables, TORCHELASTIC_RESTART_COUNT=count) for count in range(2))
+    assert first.meeting_point == AgentStore(Address("head", 29500), first.meeting_point.key)
+    assert (first.meeting_point == restarted.meeting_point) == first.spans_hosts == spans_hosts
 
 
 def test_the_tasks_of_a_slurm_step_agree_on_a_meeting_point_of_their_own():

@@ -21,14 +21,16 @@ class TorchrunClusterResolver(FixedResolver):
 
     def __init__(self) -> None:
         rank, size = _rank_and_size("RANK", "WORLD_SIZE")
+        spans_hosts = environment.text("LOCAL_WORLD_SIZE") != str(size)
         meeting_point: MeetingPoint | None = None
         if environment.text("TORCHELASTIC_USE_AGENT_STORE").lower() in ("true", "1"):
-            # The agent's store outlives a restart, and still holds the port of the attempt before.
-            attempt = environment.text("TORCHELASTIC_RESTART_COUNT") or "0"
+            # The store outlives a restart. Agents on several hosts count restarts differently, so there the key stays,
+            # and a task that finds a stale port under it reads it again.
+            attempt = "any" if spans_hosts else environment.text("TORCHELASTIC_RESTART_COUNT") or "0"
             meeting_point = AgentStore(environment.master_address(), f"shoal/{attempt}")
         elif size > 1:
             meeting_point = environment.master_address()
-        super().__init__(_worker(rank, size, meeting_point))
+        super().__init__(_worker(rank, size, meeting_point, spans_hosts=spans_hosts))
 
 
 @final
@@ -46,7 +48,7 @@ class SlurmClusterResolver(FixedResolver):
             meeting_point: MeetingPoint = port_file(f"slurm-{step:08x}")
         else:
             meeting_point = environment.master_address(first, _SLURM_PORTS[step % len(_SLURM_PORTS)])
-        super().__init__(_worker(rank, size, meeting_point))
+        super().__init__(_worker(rank, size, meeting_point, spans_hosts=count > 1))
 
 
 class _MPIVariables(NamedTuple):
@@ -66,9 +68,10 @@ class MPIClusterResolver(FixedResolver):
     def __init__(self) -> None:
         names = OPEN_MPI if environment.text(OPEN_MPI.rank) else MPICH
         rank, size = _rank_and_size(names.rank, names.size)
+        spans_hosts = size > 1 and environment.text(names.local_size) != str(size)
         if environment.text("MASTER_ADDR") and environment.text("MASTER_PORT"):
             meeting_point: MeetingPoint = environment.master_address()
-        elif size == 1 or environment.text(names.local_size) == str(size):
+        elif not spans_hosts:
             launcher = _nearest_ancestor_without(names.rank)
             meeting_point = port_file(f"mpi-{launcher}")
         else:
@@ -76,7 +79,7 @@ class MPIClusterResolver(FixedResolver):
                 f"The {size} tasks of this MPI job are not all on this host, and MPI does not say where rank 0 is. "
                 "Set MASTER_ADDR to its host and MASTER_PORT to a free port, for every task."
             )
-        super().__init__(_worker(rank, size, meeting_point))
+        super().__init__(_worker(rank, size, meeting_point, spans_hosts=spans_hosts))
 
 
 def _rank_and_size(rank_variable: str, size_variable: str) -> tuple[int, int]:
@@ -88,8 +91,8 @@ def _rank_and_size(rank_variable: str, size_variable: str) -> tuple[int, int]:
     return rank, size
 
 
-def _worker(rank: int, size: int, meeting_point: MeetingPoint | None) -> Task:
-    return Task(ClusterSpec({"worker": [None] * size}), "worker", rank, meeting_point)
+def _worker(rank: int, size: int, meeting_point: MeetingPoint | None, *, spans_hosts: bool) -> Task:
+    return Task(ClusterSpec({"worker": [None] * size}), "worker", rank, meeting_point, spans_hosts=spans_hosts)
 
 
 def _nearest_ancestor_without(variable: str) -> str:

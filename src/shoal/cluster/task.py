@@ -17,6 +17,9 @@ class AgentStore:
     address: Address
     key: str
 
+    def __str__(self) -> str:
+        return f"a free port, published through torchrun's agent at {self.address}"
+
 
 @final
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class PortFile:
     """Every task is on this host. The first trainer binds a free loopback port, and writes it to `path`."""
 
     path: Path
+
+    def __str__(self) -> str:
+        return f"a free port on this host, published in {self.path}"
 
 
 MeetingPoint = Address | AgentStore | PortFile
@@ -41,6 +47,7 @@ class Task:
         index: This task's index in its job.
         meeting_point: By default the first trainer's address. None if there is no such address.
         sees_whole_cluster: False if the platform has told this task of only some of the others.
+        spans_hosts: True if a launcher that gives no addresses may have put some tasks on other hosts.
     """
 
     cluster: ClusterSpec
@@ -48,6 +55,7 @@ class Task:
     index: int = 0
     meeting_point: MeetingPoint | None = None
     sees_whole_cluster: bool = True
+    spans_hosts: bool = False
 
     def __post_init__(self) -> None:
         with reading("task.index"):

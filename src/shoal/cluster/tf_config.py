@@ -65,7 +65,8 @@ def read_tf_config(text: str) -> Task:
 
 
 def write_tf_config(task: Task) -> str:
-    return json.dumps({"cluster": task.cluster.as_dict(), "task": {"type": task.type, "index": task.index}})
+    role = {} if task.type is None else {"type": task.type, "index": task.index}
+    return json.dumps({"cluster": task.cluster.as_dict(), "task": role})
 
 
 def read_json(text: str, example: str) -> Any:
