@@ -12,11 +12,25 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, RandomSampler
 
 from shoal.cli.transformer import Transformer
+from shoal.cluster.discovery import configure_cluster
 from shoal.strategies.base import Strategy
 
+_MULTI_WORKER = "multi_worker_mirrored"
 _CONTEXT, _BATCH = 64, 16
 _SMALLEST_TEXT, _LARGEST_TEXT = 1_000, 1 << 30
 _MOST_HELD_OUT = 50_000
+
+
+def strategy_for_cluster(name: str | None, worker_hosts: str | None, task_index: int) -> str:
+    """Describes the cluster that the options give, and returns the name of the strategy to train with."""
+    if task_index != -1 and not worker_hosts:
+        raise ValueError(f"--task_index {task_index} says which of the --worker_hosts this is, and none are given.")
+    workers = configure_cluster(worker_hosts, task_index)
+    if name is None:
+        return _MULTI_WORKER if workers > 1 else "mirrored"
+    if workers > 1 and name.strip().lower().replace("-", "_") != _MULTI_WORKER:
+        raise ValueError(f"Under {name!r} each of the {workers} workers would train alone. Use {_MULTI_WORKER!r}.")
+    return name
 
 
 def read_corpus(path: Path | None) -> torch.Tensor:
@@ -34,8 +48,8 @@ def read_corpus(path: Path | None) -> torch.Tensor:
 
 
 def train_and_show(strategy: Strategy, corpus: torch.Tensor, steps: int) -> None:
-    """Trains, and prints the loss on held-out text and a sample."""
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Trains. The chief prints the loss on held-out text and a sample."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not strategy.is_chief)
     console.print(f"Training on {len(corpus):,} bytes with {strategy!r}")
     torch.manual_seed(0)
     cut = len(corpus) - min(len(corpus) // 10, _MOST_HELD_OUT)

@@ -50,24 +50,34 @@ def demo(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="How many batches to train on.")] = 700,
     distribution_strategy: Annotated[
-        str, _either_spelling("distribution_strategy", "off, default, one_device, mirrored or central_storage.")
-    ] = "mirrored",
+        str | None,
+        _either_spelling(
+            "distribution_strategy",
+            "off, default, one_device, mirrored, multi_worker_mirrored or central_storage. "
+            "By default mirrored, or multi_worker_mirrored in a cluster.",
+        ),
+    ] = None,
     num_gpus: Annotated[
         int | None, _either_spelling("num_gpus", "By default all. With none, there are two CPU replicas.")
     ] = None,
     all_reduce_alg: Annotated[
         str | None,
-        _either_spelling("all_reduce_alg", "nccl, hierarchical_copy, shared_memory or reduction_to_one_device."),
+        _either_spelling("all_reduce_alg", "nccl, ring, hierarchical_copy, shared_memory or reduction_to_one_device."),
     ] = None,
     num_packs: Annotated[int, _either_spelling("num_packs", "Into how many tensors gradients are joined.")] = 1,
+    worker_hosts: Annotated[
+        str | None, _either_spelling("worker_hosts", "Every worker's host:port, with commas between them.")
+    ] = None,
+    task_index: Annotated[int, _either_spelling("task_index", "Which of the worker hosts this process is.")] = -1,
 ) -> None:
     """Train a small byte-level transformer, and let it write."""
     from shoal.cli import demo
     from shoal.strategies.default import get_strategy
     from shoal.strategies.factory import recipe_for
 
-    with _checking_options():
-        build, arguments = recipe_for(distribution_strategy, num_gpus, all_reduce_alg, num_packs, cpus=2)
+    with _checking_options(), _reaching_others():
+        name = demo.strategy_for_cluster(distribution_strategy, worker_hosts, task_index)
+        build, arguments = recipe_for(name, num_gpus, all_reduce_alg, num_packs, cpus=2)
         corpus = demo.read_corpus(text)
         strategy = build(*arguments) or get_strategy()
     with strategy:
@@ -104,12 +114,24 @@ def launch(
 
 
 @app.command()
+def doctor(
+    timeout: Annotated[float, typer.Option(min=0.1, help="How many seconds to wait for the other tasks.")] = 60,
+) -> None:
+    """Check a cluster. Start it on every task, in the same way as the training script."""
+    from shoal.cli import doctor
+
+    with _checking_options(), _reaching_others():
+        doctor.examine(timeout)
+
+
+@app.command()
 def bench(
     suite: Annotated[
-        list[str] | None, typer.Option(help="steps, all_reduce, calls or leaks. Repeat it for several. By default all.")
+        list[str] | None,
+        typer.Option(help="steps, workers, link, link_2x2, all_reduce, calls or leaks. Repeat it for several."),
     ] = None,
     workload: Annotated[
-        list[str] | None, typer.Option(help="For steps: tiny, wide, cnn, lm, rec or deep. By default all but deep.")
+        list[str] | None, typer.Option(help="For training: tiny, wide, cnn, lm, rec or deep. By default all but deep.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times each contender takes its turn.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 1.0,
@@ -119,7 +141,7 @@ def bench(
         typer.Option(exists=True, dir_okay=False, help="A Python that has TensorFlow, as a peer for calls."),
     ] = None,
 ) -> None:
-    """Measure Shoal on two CPU replicas, beside its peers. Run nothing else meanwhile."""
+    """Measure Shoal on CPU replicas, beside its peers. Run nothing else meanwhile."""
     from shoal.cli.bench import report, suites
 
     with _checking_options():

@@ -16,10 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 from shoal import torch_internals
 from shoal.cli.bench.workloads import MANY_MODULES, WORKLOADS, Batch, Workload, loss_of, mlp
 from shoal.runtime.tuning import Heap, threads_per_replica
+from shoal.strategies.base import Strategy
 from shoal.strategies.default import get_replica_context
 from shoal.strategies.mirrored import MirroredStrategy
+from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 
-REPLICAS = 2
+REPLICAS = TASKS = 2
+MULTI_WORKER = "shoal multi-worker"
 _DIFFERENT_BATCHES = 16
 
 
@@ -34,28 +37,34 @@ def seconds_per_call(fn: Callable[[], object], calls: int) -> float:
 class Contender:
     """Its public methods are the requests that it takes."""
 
-    def __init__(self, name: str, rank: int, rendezvous: str) -> None:
-        self._name, self._rank = name, rank
+    def __init__(self, name: str, rank: int, rendezvous: str, replicas: int) -> None:
+        self._name, self._rank, self._replicas = name, rank, replicas
+        self._strategy: Strategy
         self._step: Callable[[], object]
         torch_internals.import_compiler()
         if name == "shoal":
             self._strategy = MirroredStrategy([f"cpu:{index}" for index in range(REPLICAS)])
             self._strategy.run(gc.isenabled)
+        elif name == MULTI_WORKER:
+            self._strategy = MultiWorkerMirroredStrategy(devices=[f"cpu:{index}" for index in range(replicas // TASKS)])
+            self._strategy.run(gc.isenabled)
         elif name != "one process":
-            torch.set_num_threads(threads_per_replica(REPLICAS))
-            dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=REPLICAS)
+            torch.set_num_threads(threads_per_replica(replicas))
+            dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=replicas)
 
     def load(self, workload: str) -> None:
         """Builds a model, with the weights and batches that every contender has."""
         recipe: Workload = WORKLOADS.get(workload, MANY_MODULES)
         torch.manual_seed(0)
         self._model, batches = recipe.model(), [recipe.batch() for _ in range(_DIFFERENT_BATCHES)]
-        self._step = self._shoal_step(batches) if self._name == "shoal" else self._peer_step(batches)
+        self._step = self._shoal_step(batches) if "shoal" in self._name else self._peer_step(batches)
 
     def train(self, steps: int) -> float:
         """The seconds that a step takes."""
         if dist.is_initialized():
             dist.barrier()
+        elif self._name == MULTI_WORKER:
+            self._strategy.run(gc.isenabled)
         return seconds_per_call(self._step, steps)
 
     def weights(self) -> list[float]:
@@ -112,7 +121,7 @@ class Contender:
             model = DistributedDataParallel(model, gradient_as_bucket_view=is_tuned, static_graph=is_tuned)
         optimizer = torch.optim.Adam(model.parameters(), fused=is_tuned or None)
         if name != "one process":
-            batches = [(x.chunk(REPLICAS)[self._rank], y.chunk(REPLICAS)[self._rank]) for x, y in batches]
+            batches = [(x.chunk(self._replicas)[self._rank], y.chunk(self._replicas)[self._rank]) for x, y in batches]
         heap, stream = Heap(), itertools.cycle(batches)
 
         def step() -> float:

@@ -19,9 +19,7 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
     """Runs the suites, and reports each as it ends."""
     console = Console()
     machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
-    console.print(
-        f"Two CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range."
-    )
+    console.print(f"CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
     tables = []
     for name in settings.suites:
         for table in SUITES[name](settings):

@@ -4,13 +4,15 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from shoal.cli.bench.contenders import MULTI_WORKER
+from shoal.cli.bench.hosts import can_make_hosts, two_hosts
 from shoal.cli.bench.teams import Team, mpi_command, run_peer
 from shoal.cli.bench.workloads import STANDARD, WORKLOADS
 
@@ -18,6 +20,7 @@ _CONTENDERS = ("shoal", "tuned DDP", "default DDP", "one process", "floor")
 _SIZES = {"4 B": 4, "4 KB": 4 << 10, "256 KB": 256 << 10, "4 MB": 4 << 20, "64 MB": 64 << 20}
 _CHECKED_STEPS = 5
 _MEMORY_STEPS = 30
+_COUNTED_STEPS = 3
 _TOLERANCE = 0.02  # Of the distance moved. Adam turns rounding in a gradient near zero into a whole step.
 
 
@@ -35,9 +38,12 @@ class Settings:
     def checked(
         suites: list[str] | None, workloads: list[str] | None, rounds: int, seconds: float, tensorflow: Path | None
     ) -> "Settings":
-        """Raises `ValueError` for a name that is unknown."""
+        """Raises `ValueError` for a name that is unknown, or a suite that this machine cannot run."""
+        possible = [name for name in SUITES if not name.startswith("link") or can_make_hosts()]
+        if impossible := set(suites or ()) & set(SUITES) - set(possible):
+            raise ValueError(f"--suite {min(impossible)} needs Linux, iproute2, and root or user namespaces.")
         return Settings(
-            _chosen("--suite", suites, SUITES),
+            _chosen("--suite", suites or possible, SUITES),
             _chosen("--workload", workloads or STANDARD, WORKLOADS),
             rounds,
             seconds,
@@ -79,14 +85,42 @@ def steps(settings: Settings) -> Iterator[Table]:
             _check_same_weights(teams[:-1], workload)
             for team, baseline in zip(teams[:3], idle, strict=False):
                 memory.add(team.name, workload, (_peak_memory(team) - baseline) / 1e6)
-            turns = {team.name: partial(_ask_with_count, team, "train", "steps") for team in teams}
-            _take_turns(times, workload, turns, settings, unit=1e-3)
+            _time_steps(times, teams, workload, settings)
     for peer in _CONTENDERS[1:-1]:
-        ratios = times.add_ratio(peer, "shoal")
-        ratios["geometric mean"] = statistics.geometric_mean(ratios.values())
+        _add_speedup(times, peer, "shoal")
     memory.add_ratio("shoal", "tuned DDP")
     memory.add_ratio("shoal", "default DDP")
     yield from (times, memory)
+
+
+def workers(settings: Settings) -> Iterator[Table]:
+    """The time of a training step, with two tasks on one host."""
+    times = Table("ms per step, two tasks on one host")
+    for workload in settings.workloads:
+        with _training([Team(name) for name in (MULTI_WORKER, "tuned DDP", "one process")], workload) as teams:
+            _time_steps(times, teams, workload, settings)
+    for peer in ("tuned DDP", "one process"):
+        _add_speedup(times, peer, MULTI_WORKER)
+    yield times
+
+
+def link(settings: Settings, per_host: int) -> Iterator[Table]:
+    """The time and traffic of a training step, on two hosts with 1 Gbit/s between them."""
+    layout = f"two hosts, {per_host} {'replica' if per_host == 1 else 'replicas'} on each"
+    times, traffic = Table(f"ms per step, {layout}"), Table(f"MB on the link per step, {layout}")
+    for workload in settings.workloads:
+        with two_hosts("1gbit") as hosts:
+            rivals = [Team(name, hosts, per_host * len(hosts)) for name in (MULTI_WORKER, "tuned DDP")]
+            with _training([*rivals, Team("one process")], workload):
+                for team in rivals:
+                    before = sum(host.bytes_sent() for host in hosts)
+                    team.ask("train", steps=_COUNTED_STEPS)
+                    sent = sum(host.bytes_sent() for host in hosts) - before
+                    traffic.add(team.name, workload, sent / _COUNTED_STEPS / 1e6)
+                _time_steps(times, rivals, workload, settings)
+    _add_speedup(times, "tuned DDP", MULTI_WORKER)
+    traffic.add_ratio(MULTI_WORKER, "tuned DDP")
+    yield from (times, traffic)
 
 
 def all_reduce(settings: Settings) -> Iterator[Table]:
@@ -138,6 +172,9 @@ def leaks(settings: Settings) -> Iterator[Table]:
 
 SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
     "steps": steps,
+    "workers": workers,
+    "link": partial(link, per_host=1),
+    "link_2x2": partial(link, per_host=2),
     "all_reduce": all_reduce,
     "calls": calls,
     "leaks": leaks,
@@ -149,6 +186,29 @@ def _chosen(option: str, names: list[str] | None, choices: Mapping[str, object])
         if name not in choices:
             raise ValueError(f"{option} {name!r} is unknown. The choices are {', '.join(choices)}.")
     return list(dict.fromkeys(names or choices))
+
+
+@contextmanager
+def _training(teams: list[Team], workload: str) -> Iterator[list[Team]]:
+    """Loads a workload on teams that have just been started, and checks them against the last."""
+    with ExitStack() as stack:
+        for team in teams:
+            stack.push(team)
+        for team in teams:
+            team.answer()
+            team.ask("load", workload=workload)
+        _check_same_weights(teams, workload)
+        yield teams
+
+
+def _time_steps(table: Table, teams: list[Team], workload: str, settings: Settings) -> None:
+    turns = {team.name: partial(_ask_with_count, team, "train", "steps") for team in teams}
+    _take_turns(table, workload, turns, settings, unit=1e-3)
+
+
+def _add_speedup(times: Table, peer: str, shoal: str) -> None:
+    ratios = times.add_ratio(peer, shoal)
+    ratios["geometric mean"] = statistics.geometric_mean(ratios.values())
 
 
 def _ask_with_count(team: Team, method: str, count_name: str, count: int, **arguments: object) -> float:

@@ -14,28 +14,38 @@ from typing import Any, Self
 
 import psutil
 
-from shoal.cli.bench.contenders import REPLICAS, memory_of
+from shoal.cli.bench.contenders import MULTI_WORKER, REPLICAS, TASKS, memory_of
+from shoal.cli.bench.hosts import LINK, Host
+from shoal.cluster.ports import free_addresses
+from shoal.cluster.spec import Address, ClusterSpec
+from shoal.cluster.task import Task
+from shoal.cluster.tf_config import write_tf_config
 
 _SERVE = "from shoal.cli.bench.contenders import main; main()"
+_PORT = 2222  # On hosts that are made for the benchmark, every port is free.
 
 
 class Team:
     """The processes of one contender. Between requests they sleep."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, hosts: Sequence[Host] = (), replicas: int = REPLICAS) -> None:
+        """The replicas are divided among `hosts`, or else are all on this one."""
         self.name = name
         self._folder = tempfile.TemporaryDirectory(prefix="shoal-bench")
-        ranks = 1 if name in ("shoal", "one process") else REPLICAS
-        self._processes = [
-            subprocess.Popen(
-                [sys.executable, "-c", _SERVE, json.dumps([name, rank, f"{self._folder.name}/store"])],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+        ranks = {"shoal": 1, "one process": 1, MULTI_WORKER: TASKS}.get(name, replicas)
+        cluster = ClusterSpec({"worker": [Address(host.address, _PORT) for host in hosts] or free_addresses(TASKS)})
+        interface = LINK if hosts else "lo" if sys.platform == "linux" else "lo0"
+        self._processes = []
+        for rank in range(ranks):
+            command = [sys.executable, "-c", _SERVE, json.dumps([name, rank, f"{self._folder.name}/store", replicas])]
+            variables = {**os.environ, "GLOO_SOCKET_IFNAME": interface}
+            if name == MULTI_WORKER:
+                variables["TF_CONFIG"] = write_tf_config(Task(cluster, "worker", rank))
+            if hosts:
+                command = hosts[rank * len(hosts) // ranks].command(*command)
+            self._processes.append(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables)
             )
-            for rank in range(ranks)
-        ]
 
     def __enter__(self) -> Self:
         self.answer()
