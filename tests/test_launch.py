@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from functools import partial
 
 import psutil
 import pytest
+from schedulers import survivors
 from typer.testing import CliRunner
 
 from shoal.cli.main import app
@@ -54,21 +54,6 @@ def start(tmp_path):
 def finish(launcher):
     out, errors = launcher.communicate()
     return launcher.returncode, out.splitlines(), errors.splitlines()
-
-
-def survivors(processes):
-    """An orphan that has died is left as a zombie where nothing reaps it."""
-    deadline = time.monotonic() + 60
-    while processes and time.monotonic() < deadline:
-        processes = [process for process in psutil.wait_procs(processes, timeout=0.05)[1] if is_alive(process)]
-    return processes
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def read_lines(launcher, count):
