@@ -28,6 +28,12 @@ if TYPE_CHECKING:
     from shoal.data.datasets import InputContext as InputContext
     from shoal.errors import MismatchError as MismatchError
     from shoal.errors import UnavailableError as UnavailableError
+    from shoal.parameter_server.coordinator import ClusterCoordinator as ClusterCoordinator
+    from shoal.parameter_server.coordinator import RemoteValue as RemoteValue
+    from shoal.parameter_server.partitioners import FixedShardsPartitioner as FixedShardsPartitioner
+    from shoal.parameter_server.partitioners import MaxSizePartitioner as MaxSizePartitioner
+    from shoal.parameter_server.partitioners import MinSizePartitioner as MinSizePartitioner
+    from shoal.remote.server import Server as Server
     from shoal.strategies.base import Strategy as Strategy
     from shoal.strategies.base import ValueContext as ValueContext
     from shoal.strategies.central_storage import CentralStorageStrategy as CentralStorageStrategy
@@ -37,9 +43,11 @@ if TYPE_CHECKING:
     from shoal.strategies.default import in_cross_replica_context as in_cross_replica_context
     from shoal.strategies.factory import get_distribution_strategy as get_distribution_strategy
     from shoal.strategies.factory import get_strategy_scope as get_strategy_scope
+    from shoal.strategies.mesh import MeshStrategy as MeshStrategy
     from shoal.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from shoal.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
+    from shoal.strategies.parameter_server import ParameterServerStrategy as ParameterServerStrategy
     from shoal.training.batch_norm import sync_batch_norm as sync_batch_norm
     from shoal.training.losses import get_loss_reduction as get_loss_reduction
     from shoal.training.losses import global_mean as global_mean

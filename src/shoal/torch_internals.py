@@ -1,7 +1,8 @@
 """Every private name of PyTorch that Shoal relies on. `tests/test_torch_internals.py` pins what each does."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from types import FunctionType
@@ -95,6 +96,7 @@ CPU_MATMUL_PRECISION = (
 # Modules
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 GLOBAL_MODULE_HOOKS = (
     *("_global_forward_pre_hooks", "_global_forward_hooks", "_global_forward_hooks_with_kwargs"),
     *("_global_forward_hooks_always_called", "_global_backward_pre_hooks", "_global_backward_hooks"),
@@ -110,7 +112,7 @@ SEEDING = (torch.random, "_manual_seed_impl")
 
 # Optimizers
 
-STEP_IS_TRACKED = "_wrapped_by_lr_scheduler"
+STEP_IS_TRACKED = "_wrapped_by_lr_sched"
 """An attribute of `optimizer.step` that keeps schedulers from wrapping it."""
 STEPS_ELSEWHERE = {"_opt_called": True, "_step_supports_amp_scaling": False}
 """Attributes with which schedulers do not warn that it has never stepped, and `GradScaler` unscales by itself."""
@@ -158,6 +160,111 @@ def process_group(engine: str, store: Any, rank: int, size: int, ip: str, timeou
     options._timeout = timeout
     options._devices = [engines.ProcessGroupGloo.create_device(hostname=ip)]
     return engines.ProcessGroupGloo(store, rank, size, options)
+
+
+def reduce_scatter(engine: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+    return engine._reduce_scatter_base(target, source)
+
+
+def all_gather(engine: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+    return engine._allgather_base(target, source)
+
+
+def finished_work(result: Any) -> Any:
+    """What a process group returns for a collective that has ended."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
+def register_group(group: Any, backend: str, ranks: Sequence[int]) -> None:
+    """Makes a process group of Shoal's known to `torch.distributed` and to its operators, unless it is."""
+    world = torch.distributed.distributed_c10d._world
+    if group not in world.pg_map:
+        world.pg_map[group], world.pg_names[group] = (backend, torch.distributed.HashStore()), group.group_name
+        world.pg_group_ranks[group] = {rank: position for position, rank in enumerate(ranks)}
+        world.pg_backend_config[group] = backend
+        _C._distributed_c10d._register_process_group(group.group_name, group)
+
+
+@contextmanager
+def hidden_default_group(group: Any, backend: str) -> Iterator[None]:
+    """A block in which it is the default group, while `torch.distributed.is_initialized` says that there is none."""
+    register_group(group, backend, range(group.size()))
+    world = torch.distributed.distributed_c10d._world
+    before = world.default_pg, torch.distributed.is_initialized
+    world.default_pg, torch.distributed.is_initialized = group, bool
+    try:
+        yield
+    finally:
+        world.default_pg, torch.distributed.is_initialized = before
+
+
+def group_names(mesh: Any) -> list[str]:
+    return list(getattr(mesh, "_dim_group_names", [""]))
+
+
+# DTensor and FSDP2
+
+CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm", "_clip_grads_with_norm_"
+"""The two halves of `clip_grad_norm_`, which it looks up each time."""
+
+is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
+
+
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor. Asking does not import their package."""
+    return type(value).__name__ == "DTensor"
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This process's piece of a DTensor, or all of a plain one, with no part in autograd."""
+    part: torch.Tensor = (tensor._local_tensor if is_sharded(tensor) else tensor).detach()
+    return part
+
+
+def sharded_like(model: Any, piece: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is split as `model` is, and of the same dtype."""
+    tensor: torch.Tensor = type(model)(piece, model._spec, requires_grad=False)
+    return tensor
+
+
+def awaited(tensor: Any) -> Any:
+    """The plain tensor that the result of a collective operator stands for."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def before_fsdp_reduces(block: Any, hook: Callable[[list[torch.Tensor]], None]) -> None:
+    """Has `hook` called with a block's gathered weights, when their gradients are about to be reduced."""
+    for group in _fsdp_groups(block._get_fsdp_state()):
+
+        def post_backward(*args: Any, group: Any = group, original: Any = group.post_backward) -> None:
+            hook([each.unsharded_param for each in group.fsdp_params if hasattr(each, "_unsharded_param")])
+            original(*args)
+
+        group.post_backward = torch.compiler.disable(post_backward)
+
+
+def reset_fsdp(module: Any) -> None:
+    """Leaves a block, if it is one, sharded and ready for a new forward pass, wherever the last has stopped."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    state = module._get_fsdp_state()
+    idle = state._training_state = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    getattr(state._comm_ctx, "post_forward_order", []).clear()
+    for group in _fsdp_groups(state):
+        group._training_state, group._all_gather_result = idle, None
+        group._post_forward_indices.clear()
+        group._to_sharded()
+        for each in group.fsdp_params:
+            if hasattr(each, "_unsharded_param"):
+                each.unsharded_param.grad = None
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    """Before PyTorch 2.12 a block had at most one."""
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
 
 
 # torch.compile

@@ -76,6 +76,12 @@ class Engine:
         for work in works:
             self._await(work)
 
+    def sum_scatter(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        self._await(torch_internals.reduce_scatter(self._group, target, source))
+
+    def gather_into(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        self._await(torch_internals.all_gather(self._group, target.view(torch.uint8), source.view(torch.uint8)))
+
     def send(self, vector: torch.Tensor, receiver: int) -> None:
         self._group.send([vector.view(torch.uint8)], receiver, 0).wait()
 

@@ -92,9 +92,30 @@ class Group(ABC):
     def _add_along(self, call: str, vector: torch.Tensor, routes: Sequence[Route]) -> None:
         """Meets, and adds each sender's vector to its receiver's."""
 
+    def _sum_scatter(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Meets, and writes to `target` the sum over replicas of this replica's equal part of `source`."""
+        self._sum(call, source, total := torch.empty_like(source), 1.0)
+        target.copy_(total.view(self.size, -1)[self.rank])
+
+    def _gather_into(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Meets, and fills `target` with every replica's `source`, which may be its own part of it."""
+        parts = target.view(self.size, len(source)).unbind()
+        if parts[self.rank].data_ptr() != source.data_ptr():
+            parts[self.rank].copy_(source)
+        self._spread(call, parts)
+
     def start_sum(self, vector: torch.Tensor, scale: float) -> Callable[[], None]:
         """With a `bucket`, after a meeting: begins `sum_into` in place, and returns what finishes it."""
         raise RuntimeError("The group has nothing that works in the background.")
+
+    @property
+    def world(self) -> "Group":
+        """Every process that runs the step. On a mesh, a replica may be several."""
+        return self
+
+    def along(self, dimension: str) -> "Group":
+        """The lane along one dimension of a mesh."""
+        return self
 
     @property
     def host(self) -> "Group":
@@ -125,6 +146,10 @@ class Group(ABC):
     def meet(self, call: str, payload: bytes = b"") -> list[bytes]:
         """Every replica's `payload`. `call` says in words what this replica is doing, and must be alike on all."""
         return self._meet(call, payload) or []
+
+    def sized(self, call: str, tensor: torch.Tensor) -> str:
+        """The call, for a collective in which every member's tensor has to be of one size and dtype."""
+        return f"{call} of {tensor.numel()} {tensor.dtype}"
 
     def meet_if_all_do(self, call: str, payload: bytes) -> list[bytes] | None:
         """Like `meet`, but returns None if any other replica does something else next."""
@@ -208,6 +233,14 @@ class Group(ABC):
                 for pack, finish in [(pack, self.start_sum(pack.joined, scale)) for pack in packs]:
                     finish()
                     pack.split()
+
+    def sum_scatter(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        with shield:
+            self._sum_scatter(call, source, target)
+
+    def gather_into(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        with shield:
+            self._gather_into(call, source, target)
 
     def spread(self, call: str, parts: Sequence[torch.Tensor]) -> None:
         """Fills the vector `parts[rank]`, on every replica, with the values that it has on replica `rank`."""

@@ -169,6 +169,27 @@ class SharedMemoryGroup(Group):
         for offset, address, size in slots.totals:
             ctypes.memmove(target_address + offset, address, size)
 
+    def _sum_scatter(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        if not source.is_cpu:
+            self._sum_scatter(call, source.cpu(), on_host := torch.empty_like(target, device="cpu"))
+            target.copy_(on_host)
+            return
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        parts, count = source.view(self.size, len(target)), PIECE // source.element_size() // len(others)
+        for start in range(0, max(1, len(target)), count):
+            pieces, total = parts[:, start : start + count], target[start : start + count]
+            slots = [
+                slot.view(len(others), len(total))
+                for slot in self._next_slots(source.dtype, len(others) * len(total)).whole
+            ]
+            for row, receiver in enumerate(others):
+                slots[self.rank][row].copy_(pieces[receiver])
+            self.meet(call)
+            first, *rest = (slots[sender][self.rank - (self.rank > sender)] for sender in others)
+            torch.add(pieces[self.rank], first, out=total)
+            for piece in rest:
+                total.add_(piece)
+
     def _spread(self, call: str, parts: Sequence[torch.Tensor]) -> None:
         on_host = [part if part.is_cpu else part.cpu() for part in parts]
         spans = [(part.data_ptr(), part.nbytes) for part in on_host]

@@ -44,6 +44,18 @@ class TorchDistributedGroup(Group):
         self.meet(call)
         self.start_sum(target, 1.0)()
 
+    def _sum_scatter(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        if self._engine.is_gloo:
+            return super()._sum_scatter(call, source, target)
+        self.meet(call)
+        return self._engine.sum_scatter(source, target)
+
+    def _gather_into(self, call: str, source: torch.Tensor, target: torch.Tensor) -> None:
+        if self._engine.is_gloo:
+            return super()._gather_into(call, source, target)
+        self.meet(call)
+        return self._engine.gather_into(source, target)
+
     def _spread(self, call: str, parts: Sequence[torch.Tensor]) -> None:
         staged = [part.to(self._engine.device) for part in parts]
         self.meet(call)

@@ -24,6 +24,7 @@ from shoal.collectives.solo import SoloGroup
 from shoal.collectives.star import Star
 from shoal.collectives.tiered import TieredGroup
 from shoal.collectives.torch_distributed import TorchDistributedGroup
+from shoal.runtime.network.hosts import LOOPBACK, listen
 from shoal.runtime.network.sockets import Hub, Spoke
 from shoal.runtime.pipes import SocketPipe
 from shoal.runtime.waiting import TICK, Patience
@@ -57,7 +58,7 @@ class LocalWiring:
         folder = None if rank else tempfile.TemporaryDirectory(prefix="shoal")
         path = os.fsdecode(star.swap(os.fsencode(folder.name if folder else ""))[0])
         store = dist.FileStore(os.path.join(path, "store"), -1)
-        engine = Engine(self.carrier, store, (rank, len(self.devices)), self.devices[rank], "127.0.0.1", patience)
+        engine = Engine(self.carrier, store, (rank, len(self.devices)), self.devices[rank], LOOPBACK, patience)
         star.swap(b"")
         if folder:  # Gloo has connected every pair by now, while NCCL does so when it first sends.
             folder.cleanup() if engine.is_gloo else weakref.finalize(engine, folder.cleanup)
@@ -115,6 +116,13 @@ class ClusterWiring:
         sockets = _accept(name, len(ranks) - 1, patience) if rank == ranks[0] else _call(name, patience)
         star = Star(ranks.index(rank), [SocketPipe(each.detach(), patience) for each in sockets], patience)
         return SharedMemoryGroup(star, [self.devices[other] for other in ranks], plan)
+
+
+def open_store(ip: str) -> dist.TCPStore:
+    """The server of a `ClusterWiring`'s store. By itself it would listen on every address."""
+    listener = listen(ip)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _accept(name: str, count: int, patience: Patience) -> list[socket.socket]:

@@ -77,7 +77,11 @@ def digest(tensor: torch.Tensor) -> int:
     if tensor.is_sparse:
         return hash(tuple(map(digest, torch_internals.sparse_parts(tensor))))
     if not is_ordinary(tensor):
-        return 0 if tensor.is_meta else hash(tensor.detach().to_dense().dequantize().abs().sum().item())
+        return (
+            0
+            if tensor.is_meta or torch_internals.is_sharded(tensor)
+            else hash(tensor.detach().to_dense().dequantize().abs().sum().item())
+        )
     return xxhash.xxh3_64_intdigest(tensor_bytes(tensor if is_dense(tensor) else tensor.contiguous()))
 
 

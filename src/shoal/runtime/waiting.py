@@ -22,6 +22,22 @@ def usable_cores() -> int:
     return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
 
 
+class _Stopwatch(threading.local):
+    """Adds up the time that each thread spends in its blocks."""
+
+    seconds = _began = 0.0
+
+    def __enter__(self) -> None:
+        self._began = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.perf_counter() - self._began
+
+
+waits = _Stopwatch()
+"""How long the calling thread has waited for other processes."""
+
+
 @dataclass
 class Patience:
     """How one replica waits for the others."""
@@ -39,18 +55,22 @@ class Patience:
 
     def wait(self, attempt: Callable[[], object], attempt_for_a_tick: Callable[[], object]) -> None:
         """Returns once either kind of attempt has succeeded."""
-        give_up_spinning = time.perf_counter() + self.spin
-        while not attempt():
-            if time.perf_counter() > give_up_spinning:
-                return self.block(attempt_for_a_tick)
-        return None
+        if attempt():
+            return
+        with waits:
+            give_up_spinning = time.perf_counter() + self.spin
+            while time.perf_counter() < give_up_spinning:
+                if attempt():
+                    return
+        self.block(attempt_for_a_tick)
 
     def block(self, attempt_for_a_tick: Callable[[], object]) -> None:
         """Returns once the attempt has succeeded, without spinning."""
         began = time.monotonic()
-        while not attempt_for_a_tick():
-            self.waited = time.monotonic() - began
-            self.on_tick()
+        with waits:
+            while not attempt_for_a_tick():
+                self.waited = time.monotonic() - began
+                self.on_tick()
 
     def during(self, blocking: Callable[[], T]) -> T:
         """The result of a call that cannot be interrupted. If `on_tick` raises, the call is left to itself."""

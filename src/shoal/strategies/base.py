@@ -6,22 +6,26 @@ import sys
 import threading
 import weakref
 from abc import ABC
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, final
+from typing import Any, Protocol, Self, TypeVar, final
 
 import torch
 
 from shoal import nest, plain_data
+from shoal.cluster.grid import Grid
 from shoal.cluster.resolvers import ClusterResolver
 from shoal.collectives.tasks import OneTask, Tasks, Team
 from shoal.data.batches import to_device
 from shoal.data.datasets import DistributedDataset, InputContext
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.bindings import ClientOnly
+from shoal.strategies import weight_files
 from shoal.strategies.placement import Placement
 from shoal.training.gradients import Gradient, forget_deferred, gradients_so_far, has_deferred_gradient
+from shoal.training.materialising import Materialiser
 from shoal.training.randomness import SeedSequence
 from shoal.values import combining, scope, structures
 from shoal.values.calls import regroup_results
@@ -29,6 +33,8 @@ from shoal.values.enums import ReduceOp
 from shoal.values.per_replica import DistributedValue
 from shoal.values.replica import check_arguments
 from shoal.values.variables import SyncOnReadVariable, Variable
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 # A step borrows the process's signals and random generators, so threads take turns.
 one_step_at_a_time = threading.Lock()
@@ -66,7 +72,7 @@ class Strategy(ClientOnly, ABC):
     def __init__(
         self, devices: Sequence[torch.device], loss_reduction: ReduceOp | str, rank: int = 0, team: Team | None = None
     ) -> None:
-        self._devices, self._device = tuple(devices), devices[rank]
+        self._devices, self._device, self._rank, self._grid = tuple(devices), devices[rank], rank, Grid(len(devices))
         self._loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
         self._team = team or Team(len(devices), range(len(devices)), OneTask())
         self._tasks: Tasks = self._team.tasks
@@ -90,7 +96,7 @@ class Strategy(ClientOnly, ABC):
     @property
     def num_replicas_in_sync(self) -> int:
         """The number of replicas over which gradients are combined."""
-        return len(self._devices)
+        return self._team.size
 
     @property
     def loss_reduction(self) -> ReduceOp:
@@ -127,6 +133,10 @@ class Strategy(ClientOnly, ABC):
             MismatchError: The replicas disagree.
             UnavailableError: A replica has died or is frozen.
         """
+        self._placement.check_none_is_blank()
+        return self._run(fn, args, kwargs)
+
+    def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         self._check_is_open()
         if Strategy._running_thread == threading.get_ident() or scope.current_replica() is not None:
             raise RuntimeError(
@@ -183,9 +193,9 @@ class Strategy(ClientOnly, ABC):
     def distribute_values_from_function(self, fn: Callable[[ValueContext], Any]) -> Any:
         """Calls `fn` here, for each of this client's replicas, and returns the values in the form that `run` takes."""
         self._check_is_cross_replica("distribute_values_from_function")
-        replicas = len(self._devices)
+        replicas = self._team.size
         values = [fn(ValueContext(rank, replicas)) for rank in self._team.own]
-        return to_device(values[0], self._device) if replicas == 1 else regroup_results(values)
+        return to_device(values[0], self._device) if len(self._devices) == 1 else regroup_results(values)
 
     def update(
         self,
@@ -224,6 +234,30 @@ class Strategy(ClientOnly, ABC):
         tensors = (leaf for leaf in nest.leaves(state) if isinstance(leaf, torch.Tensor))
         return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
 
+    def shard(self, model: M, plan: Mapping[str, Any] | None = None) -> M:
+        """Splits a model over the `shard` and `model` dimensions of a mesh, in place. Build its optimizer afterwards.
+
+        A model on the meta device gets its memory and initial values here, under any strategy.
+
+        Args:
+            plan: For the `model` dimension: the names of layers, in which `*` stands for one part, each with
+                `colwise`, `rowwise`, `colwise_gathered`, `rowwise_whole` or a `ParallelStyle`. By default every
+                linear layer is `colwise_gathered`.
+        """
+        self._check_is_cross_replica("shard")
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"shard splits a module, and got a {type(model).__name__}.")
+        self._placement.note_blanks(model, self._shard(model, plan))
+        return model
+
+    def load_weights(self, model: torch.nn.Module, path: weight_files.Source) -> None:
+        """Fills a model, sharded or not, from a safetensors file, a folder of them, or a `state_dict`."""
+        self._check_is_cross_replica("load_weights")
+        state = weight_files.state_for(model, path)
+        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+            self.shard(model)
+        self._load_state(model, state)
+
     def close(self) -> None:
         """Waits for any other tasks, and ends the helper processes. Models and optimizers stay usable here."""
         self._check_is_cross_replica("close")
@@ -242,6 +276,16 @@ class Strategy(ClientOnly, ABC):
         names = [f"cpu:{rank}" if device.type == "cpu" else str(device) for rank, device in enumerate(self._devices)]
         return f"{type(self).__name__}({names})"
 
+    # What a mesh does otherwise.
+
+    def _shard(self, model: torch.nn.Module, plan: Mapping[str, Any] | None) -> Sequence[str]:
+        """Returns the names of the tensors that have no values yet."""
+        deque((materialiser := Materialiser(model, self._device)).modules(), maxlen=0)
+        return materialiser.blank
+
+    def _call_step(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return shield.exposed(fn, args, kwargs)
+
     # What a checkpoint needs. Every client calls these, in the same order.
 
     def _state_of(self, obj: Any) -> Any:
@@ -251,29 +295,33 @@ class Strategy(ClientOnly, ABC):
     def _load_state(self, obj: Any, state: Any) -> None:
         """The inverse of `_state_of`, under any strategy. Any tensor may be given as `Rows`."""
         obj.load_state_dict(plain_data.whole(state))
+        self._placement.forget_blanks(obj)
 
     def _gradients_of(self, weights: Sequence[torch.Tensor]) -> list[Gradient]:
         """The global gradient of each weight so far, including what `no_sync` has left unreduced."""
         if not self._has_deferred_gradients(weights):
             return [weight.grad for weight in weights]
-        return list(self.local_results(self._run_unseen(gradients_so_far, tuple(weights)))[0])
+        return list(self._run_for_client(gradients_so_far, tuple(weights)))
 
     def _set_gradients(self, weights: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
         """The inverse of `_gradients_of`. Each is None, a tensor or `Rows`."""
         if self._has_deferred_gradients(weights):
-            self._run_unseen(forget_deferred, tuple(weights))
+            self._run_for_client(forget_deferred, tuple(weights))
         for weight, gradient in zip(weights, gradients, strict=True):
             dtype = getattr(weight, "grad_dtype", None) or weight.dtype
-            weight.grad = None if gradient is None else plain_data.whole(gradient).to(weight.device, dtype)
+            if (gradient := plain_data.whole(gradient)) is None or gradient.is_sparse:
+                weight.grad = None if gradient is None else gradient.to(weight.device, dtype)
+            else:  # Fused optimizers need it laid out as the weight is.
+                weight.grad = torch.empty_like(weight.detach(), dtype=dtype).copy_(gradient)
 
     def _has_deferred_gradients(self, weights: Sequence[torch.Tensor]) -> bool:
         return any(self._tasks.exchange("a checkpoint's gradients", any(map(has_deferred_gradient, weights))))
 
-    def _run_unseen(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """A call that leaves the random streams of the script's own calls as they were."""
+    def _run_for_client(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """The first local result of a call that leaves the random streams of the script's own calls as they were."""
         state = self._random_state()
         try:
-            return self.run(fn, args)
+            return self.local_results(self._run(fn, args, None))[0]
         finally:
             self._set_random_state(state)
 

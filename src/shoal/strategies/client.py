@@ -37,7 +37,9 @@ from shoal.values.per_replica import Counts
 class Client:
     """It holds all that must not be lost, so after a failed step the helpers are simply put into its state."""
 
-    def __init__(self, strategy: Strategy, setup: Setup) -> None:
+    def __init__(self, strategy: Strategy, setup: Setup, keep: object = None) -> None:
+        """`keep` is anything that the wiring needs to stay alive."""
+        self._kept = keep
         self._team, self._tasks = strategy._team, strategy._team.tasks
         self._crew = Crew(setup, self._tasks)
         origins.note_running_scripts()
@@ -115,7 +117,7 @@ class Client:
             try:
                 me.begin(strategy, self._call, self._merge)
                 me.resume(self._call, reach, copies)
-                result, copies = detached(shield.exposed(fn, args, kwargs), copy=True), me.on_read_copies()
+                result, copies = detached(strategy._call_step(fn, args, kwargs), copy=True), me.on_read_copies()
                 me.pause(END_OF_STEP)
             except BaseException as error:
                 self._recover(strategy, me, error)
@@ -152,7 +154,7 @@ class Client:
         self, me: Participant, roots: list[Node], value: Any, arguments: Arguments, counts: Counts
     ) -> tuple[Reach, list[torch.Tensor], Any]:
         """Sends each helper its part of `value`, and returns this replica's. If it raises, no helper has started."""
-        own = self._team.own
+        own, of_helpers = self._team.own, [rank // self._setup.grid.model for rank in self._setup.ranks[1:]]
 
         def part(rank: int, place: Callable[[Any], Any]) -> Any:
             return part_for(rank, value, counts, place, own) if arguments.distributed else value
@@ -163,7 +165,7 @@ class Client:
             with _ConnectionGuard():
                 has_new_objects = self._send_update(reach)
             place = partial(_ToDevice, self._device) if self._has_accelerators else _as_it_is
-            encoded = [self._sender.encode((part(rank, place), copies[rank], cached), reach) for rank in own[1:]]
+            encoded = [self._sender.encode((part(rank, place), copies[rank], cached), reach) for rank in of_helpers]
             return reach, copies, encoded, has_new_objects
 
         reach, copies, encoded, has_new_objects = prepare()
@@ -223,7 +225,7 @@ class Client:
         """Every replica's result, after a stretch that went well."""
         assert me.effects is not None
         self._sender.accept(me.effects)
-        outcomes = [(mine, copies), *self._replies()]
+        outcomes = [(mine, copies), *self._replies()][:: self._setup.grid.model]
         with _ConnectionGuard():
             by_task = self._tasks.exchange(END_OF_STEP, [each for _, each in outcomes]) if self._on_read else []
         on_read, self._on_read = self._on_read, []

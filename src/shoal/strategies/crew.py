@@ -35,8 +35,8 @@ class Crew:
         self._group: Group | None = None
         self._helpers: list[HelperProcess] = []
         try:
-            for rank in setup.replicas[1:]:
-                name = replica_name(rank, setup.wiring.devices[rank])
+            for rank in setup.ranks[1:]:
+                name = replica_name(rank // setup.grid.model, setup.wiring.devices[rank])
                 self._helpers.append(HelperProcess(name, "shoal.strategies.helper", self._patience))
                 self._helpers[-1].on_end = self._abandon_group
         except BaseException:
@@ -53,10 +53,10 @@ class Crew:
         """The first replica's end of the group. The first call waits for the helpers to start."""
         if self._group is None:
             self._tasks.exchange("strategy.run", None)  # Connecting would wait for good for a task that does not.
-            for rank, channel in zip(self._setup.replicas[1:], self.channels, strict=True):
+            for rank, channel in zip(self._setup.ranks[1:], self.channels, strict=True):
                 channel.send(0, pickle.dumps((rank, self._setup)))
             links = [helper.link for helper in self._helpers]
-            self._group = self._setup.wiring.connect(self._setup.replicas[0], links, self._patience)
+            self._group = self._setup.wiring.connect(self._setup.ranks[0], links, self._patience)
         return self._group
 
     def set_call(self, call: int | None) -> None:

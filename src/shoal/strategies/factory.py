@@ -21,6 +21,7 @@ from shoal.strategies.default import default_strategy
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 from shoal.strategies.one_device import OneDeviceStrategy
+from shoal.strategies.parameter_server import ParameterServerStrategy
 
 T = TypeVar("T")
 
@@ -75,6 +76,12 @@ class _Options:
             )
 
 
+def _build_mesh(*arguments: Any) -> Strategy:
+    from shoal.strategies.mesh import MeshStrategy  # DTensor takes a second to import.
+
+    return MeshStrategy(*arguments)
+
+
 Recipe = tuple[Callable[..., Strategy | None], list[Any]]
 """What to call, and with which arguments."""
 
@@ -87,6 +94,8 @@ _RECIPES: dict[str, Callable[[_Options, int], Recipe]] = {
         partial(MultiWorkerMirroredStrategy, devices=options.devices_if_counted()),
         [None, options.communication()],
     ),
+    "mesh": lambda options, cpus: (_build_mesh, [options.devices(cpus), options.cross_device_ops()]),
+    "parameter_server": lambda options, _: (ParameterServerStrategy, []),
     "central_storage": lambda options, cpus: (CentralStorageStrategy, [options.devices(cpus)]),
 }
 
@@ -101,7 +110,7 @@ def get_distribution_strategy(
 
     Args:
         distribution_strategy: `off` (which returns None), `default`, `one_device`, `mirrored`,
-            `multi_worker_mirrored` or `central_storage`.
+            `multi_worker_mirrored`, `central_storage`, `parameter_server` or `mesh`.
         num_gpus: How many accelerators this task uses, by default all. With none, there is one CPU replica.
         all_reduce_alg: For `mirrored`: `nccl`, `hierarchical_copy`, `shared_memory` or `reduction_to_one_device`.
             For `multi_worker_mirrored`: `ring` or `nccl`.

@@ -15,7 +15,7 @@ import tblib.pickling_support
 import torch
 
 from shoal import torch_internals
-from shoal.collectives.tasks import OneTask, Team
+from shoal.collectives.tasks import OneTask
 from shoal.runtime.ambient import Surroundings
 from shoal.runtime.channel import Channel, Message
 from shoal.runtime.devices import make_current
@@ -28,7 +28,6 @@ from shoal.runtime.pipes import SocketPipe, open_pipe
 from shoal.runtime.tuning import Heap
 from shoal.runtime.waiting import Patience
 from shoal.strategies import setup as setting_up
-from shoal.strategies.base import Strategy
 from shoal.strategies.crew import replica_name
 from shoal.strategies.participant import END_OF_STEP, MERGE_CALL, Participant
 from shoal.strategies.protocol import Call, Failure, Order, Report, Setup, local_objects
@@ -59,13 +58,11 @@ class Helper:
         setup: Setup
         rank, setup = pickle.loads(self._channel.receive().body)
         patience.spin, devices = Patience.unless(setup.is_crowded, self._on_tick).spin, setup.wiring.devices
-        self._device, self._name = devices[rank], replica_name(rank, devices[rank])
+        self._device, self._name = devices[rank], replica_name(rank // setup.grid.model, devices[rank])
         make_current(self._device)
         self._group = setup.wiring.connect(rank, [SocketPipe(link, patience)], patience)
         self._strategy = object.__new__(setup.strategy_class)
-        Strategy.__init__(
-            self._strategy, devices, setup.loss_reduction, rank, Team(len(devices), setup.replicas, OneTask())
-        )
+        setup.initialise(self._strategy, rank, OneTask())
         self._surroundings = Surroundings(setup.kinds)
         self._heap = Heap()
         self._forget_everything()
@@ -142,7 +139,7 @@ class Helper:
         with self._surroundings.blocks():
             self._me.begin(self._strategy, call, self._merge)
             self._me.resume(call, reach, copies)
-            return self._pause(END_OF_STEP, shield.exposed(fn, args, kwargs))
+            return self._pause(END_OF_STEP, self._strategy._call_step(fn, args, kwargs))
 
     def _merge(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with shield:

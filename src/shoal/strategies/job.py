@@ -12,14 +12,13 @@ from shoal.cluster.spec import Address
 from shoal.cluster.task import Task
 from shoal.collectives.communication import CommunicationOptions
 from shoal.collectives.cross_device_ops import GLOO_BUCKET, NCCL_BUCKET
-from shoal.collectives.engines import FOREVER
 from shoal.collectives.group import Plan
-from shoal.collectives.wiring import ClusterWiring
+from shoal.collectives.wiring import ClusterWiring, open_store
 from shoal.errors import MismatchError, UnavailableError
 from shoal.runtime import generators
 from shoal.runtime.devices import CPU
 from shoal.runtime.interrupts import shield
-from shoal.runtime.network import hosts, rendezvous
+from shoal.runtime.network import rendezvous
 from shoal.runtime.network.roster import Roster
 from shoal.runtime.waiting import Patience
 from shoal.strategies.layout import Introduction, Layout
@@ -35,7 +34,7 @@ class Job:
         """`options` must be alike on every task."""
         self.rank, self.size, self._names = task.id_in_cluster or 0, len(task.trainers), task.trainers
         self._communication, self._process_id = communication, os.getpid()
-        self._store: dist.Store | None = None
+        self._store: dist.TCPStore | None = None
         self._on_news: Callable[[int, bool], None] | None = None
         options |= {"implementation": communication.implementation, "bytes_per_pack": communication.bytes_per_pack}
         meeting = rendezvous.meet(task, Introduction.of_this_task(devices, options), self._decide)
@@ -109,12 +108,8 @@ class Job:
         layout = Layout.decide(tasks, self._names, self._communication.implementation)
         if len(layout.by_host(layout.replicas())) == 1 and not layout.uses_nccl:
             return [*layout, None]
-        listener = hosts.listen(own_ip)  # A store would listen on every address by itself.
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            own_ip, port, is_master=True, timeout=FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return [*layout, port]
+        self._store = open_store(own_ip)
+        return [*layout, self._store.port]
 
     def _pass_news_on(self) -> None:
         if self._on_news is not None:

@@ -82,7 +82,9 @@ class Participant:
         for node in session.inventory.on_read:
             node.accept_writes()
         effects = self._find_effects()
-        effects.compare(lambda note: self._group.meet(call, note), self.reach if self._has_other_clients else None)
+        effects.compare(
+            lambda note: self._group.world.meet(call, note), self.reach if self._has_other_clients else None
+        )
 
     def leave(self) -> None:
         """Leaves replica context alone, after a failure."""

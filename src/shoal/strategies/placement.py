@@ -1,7 +1,7 @@
 """Putting modules and optimizers on a replica's device."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules import module as hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shoal.torch_internals import is_sharded
 from shoal.values import scope
 
 
@@ -18,6 +19,7 @@ class Placement:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._placed: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._blanks: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def placing(self) -> Iterator[None]:
@@ -42,11 +44,29 @@ class Placement:
         modules = self._placed.values()
         return any(value is own for module in modules for own in (*module.parameters(False), *module.buffers(False)))
 
+    def note_blanks(self, model: torch.nn.Module, names: Iterable[str]) -> None:
+        """These tensors came from the meta device, and nothing has filled them."""
+        if names := set(names):
+            self._blanks[model] = names
+
+    def forget_blanks(self, loaded: Any) -> None:
+        """Its `state_dict` has been loaded."""
+        if isinstance(loaded, torch.nn.Module) and loaded in self._blanks:
+            self.note_blanks(loaded, self._blanks.pop(loaded) - loaded.state_dict().keys())
+
+    def check_none_is_blank(self) -> None:
+        for model, names in list(self._blanks.items()) if self._blanks else ():
+            raise RuntimeError(
+                f"A {type(model).__name__} was built on the meta device, and nothing gives {sorted(names)[:5]} values. "
+                "Call strategy.load_weights, give their modules a reset_parameters method, or build them on the CPU."
+            )
+
     def adopt(self, owner: Any, *_: object) -> None:
         """Moves a module or an optimizer that was built elsewhere."""
         if isinstance(owner, torch.nn.Module):
-            owner.to(self._device)
-        elif owner.state:
+            if not any(weight.is_meta or is_sharded(weight) for weight in owner.parameters()):
+                owner.to(self._device)
+        elif owner.state and not any(map(is_sharded, dict.keys(owner.state))):
             owner.load_state_dict(owner.state_dict())  # This puts each parameter's state where the parameter is.
 
     def adopting(self) -> ExitStack:

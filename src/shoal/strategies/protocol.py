@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shoal.cluster.grid import Grid
+from shoal.collectives.tasks import Tasks, Team
 from shoal.collectives.wiring import Wiring
 from shoal.runtime.generators import NUMPY, PYTHON
+from shoal.strategies.base import Strategy
 from shoal.training.randomness import Seeds
 from shoal.values.enums import ReduceOp
 from shoal.values.per_replica import Counts
@@ -46,17 +49,28 @@ class Setup(NamedTuple):
     strategy_class: Any
     loss_reduction: ReduceOp
     wiring: Wiring
-    replicas: range
-    """The ids of the client's, of which it hosts the first."""
+    ranks: range
+    """The places in the wiring of the client and its helpers."""
     threads: int
     """The most that a replica may use."""
     is_crowded: bool
     """Replicas outnumber cores."""
+    grid: Grid
+
+    def team(self, tasks: Tasks) -> Team:
+        """On a mesh, the processes along `model` are one replica."""
+        each = self.grid.model
+        return Team(self.grid.size // each, range(self.ranks.start // each, self.ranks.stop // each), tasks)
+
+    def initialise(self, strategy: Any, rank: int, tasks: Tasks) -> None:
+        """Makes a bare strategy that of the process at this place in the wiring."""
+        Strategy.__init__(strategy, self.wiring.devices, self.loss_reduction, rank, self.team(tasks))
+        strategy._grid = self.grid
 
     @property
     def kinds(self) -> set[str]:
         """The kinds of device that the client's replicas are on."""
-        return {self.wiring.devices[rank].type for rank in self.replicas}
+        return {self.wiring.devices[rank].type for rank in self.ranks}
 
 
 class Call(NamedTuple):

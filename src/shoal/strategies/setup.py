@@ -1,16 +1,24 @@
 """Putting a synchronous strategy together from its parts."""
 
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from shoal.cluster.discovery import find_resolver
+from shoal.cluster.grid import Grid
 from shoal.cluster.resolvers import ClusterResolver
+from shoal.cluster.spec import Address
+from shoal.cluster.task import Task
 from shoal.collectives.communication import CommunicationImplementation, CommunicationOptions
 from shoal.collectives.cross_device_ops import CrossDeviceOps, FastestAllReduce, NcclAllReduce
-from shoal.collectives.tasks import Team
-from shoal.collectives.wiring import LocalWiring
-from shoal.runtime.devices import DeviceLike, resolve_devices
+from shoal.collectives.group import Plan
+from shoal.collectives.lanes import MeshWiring
+from shoal.collectives.tasks import OneTask
+from shoal.collectives.wiring import ClusterWiring, LocalWiring, Wiring, open_store
+from shoal.runtime.devices import CPU, DeviceLike, accelerators, resolve_device, resolve_devices
+from shoal.runtime.network.hosts import LOOPBACK
+from shoal.runtime.shared_memory import has_anonymous_memory
 from shoal.runtime.waiting import usable_cores
 from shoal.strategies.base import Driver, Strategy
 from shoal.strategies.client import Client
@@ -34,9 +42,7 @@ def local_driver(strategy: Strategy, devices: list[torch.device], cross_device_o
     if len(devices) == 1:
         return SoloDriver(devices[0])
     _check_is_not_a_helper()
-    cores = usable_cores() // len(devices)
-    setup = Setup(type(strategy), strategy.loss_reduction, wiring, range(len(devices)), max(1, cores), not cores)
-    return Client(strategy, setup)
+    return Client(strategy, _local_setup(strategy, strategy.loss_reduction, wiring, Grid(len(devices))))
 
 
 def join_cluster(
@@ -54,27 +60,94 @@ def join_cluster(
         )
     if not isinstance(options, CommunicationOptions | None):
         raise TypeError(f"communication_options={options!r} is not valid. Pass a shoal.CommunicationOptions.")
-    loss_reduction, options = ReduceOp.parse(loss_reduction, "loss_reduction"), options or CommunicationOptions()
-    resolver, own = resolver or find_resolver(), resolve_devices(devices)
-    task = resolver.task()
+    options, own = options or CommunicationOptions(), resolve_devices(devices)
+    if (task := _trainer(strategy, resolver)).num_workers > 1:
+        _join_job(strategy, task, None if devices is None else own, options, {"batch": -1}, loss_reduction)
+    else:
+        Strategy.__init__(strategy, own, loss_reduction)
+        wants_nccl = options.implementation is CommunicationImplementation.NCCL
+        strategy._drive_with(local_driver(strategy, own, NcclAllReduce(None) if wants_nccl else None))
+
+
+def join_mesh(
+    strategy: Strategy,
+    devices: Iterable[DeviceLike] | None,
+    cross_device_ops: CrossDeviceOps | None,
+    sizes: Mapping[str, int],
+    only_device: DeviceLike | None,
+    loss_reduction: ReduceOp | str,
+) -> None:
+    """Initialises a strategy on a mesh, which spans the cluster if there is one."""
+    task, least = _trainer(strategy, None), Grid.parse(sizes, None)
+    tasks, own = max(1, task.num_workers), None if devices is None else resolve_devices(devices)
+    if own is None and (only_device is not None or not accelerators()):
+        own = [resolve_device(only_device or CPU)] * max(1, least.size // tasks)
+    if cross_device_ops is not None and (tasks > 1 or least.splits_models):
+        raise ValueError("cross_device_ops applies to a mesh of 'batch' alone, on one machine. Leave it out.")
+    if tasks > 1:
+        _join_job(strategy, task, own, CommunicationOptions(), sizes, loss_reduction)
+        return
+    grid = Grid.parse(sizes, len(own := own or accelerators()))
+    if not grid.splits_models:
+        Strategy.__init__(strategy, own, loss_reduction)
+        strategy._drive_with(local_driver(strategy, own, cross_device_ops))
+        return
+    _check_is_not_a_helper()
+    carrier = FastestAllReduce().carrier(own)
+    store = None if carrier == "shared memory" else open_store(LOOPBACK)
+    hosts = [list(range(len(own)))] if has_anonymous_memory() else [[rank] for rank in range(len(own))]
+    address = None if store is None else Address(LOOPBACK, store.port)
+    wiring = MeshWiring(
+        ClusterWiring(secrets.token_hex(16), own, hosts, carrier == "nccl", Plan(), address, LOOPBACK), grid
+    )
+    setup = _local_setup(strategy, ReduceOp.parse(loss_reduction, "loss_reduction"), wiring, grid)
+    setup.initialise(strategy, 0, OneTask())
+    strategy._drive_with(Client(strategy, setup, keep=store))
+
+
+def _local_setup(strategy: Strategy, loss_reduction: ReduceOp, wiring: Wiring, grid: Grid) -> Setup:
+    cores = usable_cores() // grid.size
+    return Setup(type(strategy), loss_reduction, wiring, range(grid.size), max(1, cores), not cores, grid)
+
+
+def _trainer(strategy: Strategy, resolver: ClusterResolver | None) -> Task:
+    """This process's task. An evaluator, like a task with no cluster, works by itself."""
+    strategy._cluster_resolver = resolver or find_resolver()
+    task = strategy._cluster_resolver.task()
     if task.cluster and task.type in (None, "ps"):
         raise ValueError(
             f"This task is {task.name}, and {type(strategy).__name__} runs on the chief and the workers only. "
             "Give it one of those roles, or use ParameterServerStrategy."
         )
-    strategy._cluster_resolver = resolver
-    if task.num_workers <= 1:  # An evaluator also works by itself.
-        Strategy.__init__(strategy, own, loss_reduction)
-        wants_nccl = options.implementation is CommunicationImplementation.NCCL
-        strategy._drive_with(local_driver(strategy, own, NcclAllReduce(None) if wants_nccl else None))
-        return
+    return task
+
+
+def _join_job(
+    strategy: Strategy,
+    task: Task,
+    devices: list[torch.device] | None,
+    options: CommunicationOptions,
+    sizes: Mapping[str, int],
+    loss_reduction: ReduceOp | str,
+) -> None:
     _check_is_not_a_helper()
-    job = Job(task, None if devices is None else own, options, strategy=type(strategy).__name__, loss=loss_reduction)
-    replicas, layout = job.layout.replicas()[job.rank], job.layout
-    team = Team(len(job.wiring.devices), replicas, job)
-    Strategy.__init__(strategy, job.wiring.devices, loss_reduction, replicas[0], team)
+    loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
+    job = Job(task, devices, options, strategy=type(strategy).__name__, loss=loss_reduction, mesh=dict(sizes))
+    layout, ranks = job.layout, job.layout.replicas()[job.rank]
+    try:
+        grid = Grid.parse(sizes, len(job.wiring.devices))
+        if any(len(own) % grid.model for own in layout.devices):
+            raise ValueError(
+                f"The mesh's 'model' is {grid.model}, and the tasks have {list(map(len, layout.devices))} devices. "
+                "Layers are split within a task: give each a multiple of that many."
+            )
+    except ValueError:
+        job.close(None)
+        raise
+    wiring = MeshWiring(job.wiring, grid) if grid.splits_models else job.wiring
+    setup = Setup(type(strategy), loss_reduction, wiring, ranks, layout.threads, layout.is_crowded, grid)
+    setup.initialise(strategy, ranks[0], job)
     strategy._stay_until_closed(job.close)
-    setup = Setup(type(strategy), loss_reduction, job.wiring, replicas, layout.threads, layout.is_crowded)
     strategy._drive_with(Client(strategy, setup))
 
 

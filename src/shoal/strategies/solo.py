@@ -11,7 +11,6 @@ import torch
 from shoal.collectives.solo import SoloGroup
 from shoal.data.batches import to_device
 from shoal.runtime.devices import make_current
-from shoal.runtime.interrupts import shield
 from shoal.strategies.base import Strategy
 from shoal.training.randomness import Streams
 from shoal.values import scope
@@ -40,7 +39,7 @@ class SoloDriver:
             self._streams.start(strategy._seeds.next())
             scope.set_replica(self.context(strategy))
             with self._adopting(strategy, fn):
-                return detached(shield.exposed(fn, args, kwargs), copy=False)
+                return detached(strategy._call_step(fn, args, kwargs), copy=False)
         finally:
             scope.set_replica(None)
             self._streams.stop()

@@ -142,7 +142,7 @@ class Gradients:
         forms = bytes(map(self._form, weights, fresh)) if scale else bytes(len(weights))
         if early is not None:
             forms += bytes(position in early.taken for position in early.totals)
-        all_forms = bytes(map(max, *self._group.meet(f"backward() with {len(weights)} weights", forms)))
+        all_forms = bytes(map(max, forms, *self._group.meet(f"backward() with {len(weights)} weights", forms)))
         totals: list[Gradient] = []
         dense: dict[int, torch.Tensor] = {}
         for weight, new, form in zip(weights, fresh, all_forms, strict=False):

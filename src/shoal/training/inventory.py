@@ -7,7 +7,7 @@ import torch
 from shoal.runtime.mirror.nodes import Scope
 from shoal.runtime.mirror.origins import is_metric
 from shoal.runtime.mirror.reach import Reach
-from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, ShardedTensorNode, TensorNode
 from shoal.values.variables import SyncOnReadVariable, Variable
 
 
@@ -16,7 +16,10 @@ class Inventory:
 
     def __init__(self, reach: Reach) -> None:
         self.signature = reach.signature()
-        weights = [node for node in reach.tensors() if node.scope is Scope.WEIGHT]
+        every_weight = [node for node in reach.tensors() if node.scope is Scope.WEIGHT]
+        self.sharded = [node for node in every_weight if type(node) is ShardedTensorNode]
+        """FSDP2 reduces their gradients."""
+        weights = [node for node in every_weight if type(node) is not ShardedTensorNode]
         self.variables = [node for node in weights if isinstance(node.get(), Variable)]
         self.on_read = [node for node in self.variables if type(node.get()) is SyncOnReadVariable]
         self.weights = [node for node in weights if type(node.get()) is not SyncOnReadVariable]

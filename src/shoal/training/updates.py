@@ -13,7 +13,7 @@ from shoal.runtime.drafts import can_see_writes
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.graph import Graph
 from shoal.runtime.mirror.tensor_nodes import TensorNode
-from shoal.training import embeddings
+from shoal.training import embeddings, sharded_update
 from shoal.training.gradients import Gradients
 from shoal.training.inventory import Inventory
 from shoal.training.shared_state import SharedState
@@ -47,13 +47,17 @@ class Updates:
     def before_step(self, inventory: Inventory, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> HookResult:
         """Checks the gradients, and makes the update itself if it can split it."""
         known = inventory.weight_by_id
-        weights = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in known]
-        if not weights or any(running.optimizer is optimizer for running in self._running):
+        every_weight = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = [weight for weight in every_weight if id(weight) in known]
+        has_sharded = bool(inventory.sharded) and any(map(torch_internals.is_sharded, every_weight))
+        if inventory.sharded:
+            sharded_update.check_can_step(optimizer, every_weight)
+        if not (weights or has_sharded) or any(running.optimizer is optimizer for running in self._running):
             # It is the step's own optimizer, or this is a subclass's call of super().step().
             self._running.append(_Running(optimizer, [], None))
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        takes_over = self._replica.group.is_on_cpus and can_take_over(optimizer, _OWN_HOOKS)
+        takes_over = (self._replica.group.is_on_cpus or has_sharded) and can_take_over(optimizer, _OWN_HOOKS)
         if callable(closure) and takes_over:
             with torch.enable_grad():
                 loss = self._global_loss(closure())
@@ -68,7 +72,11 @@ class Updates:
             nodes = [known[id(weight)] for weight in weights] if is_stock and not was_read else []
             trusted, groups = [node for node in nodes if not node.is_written()], optimizer.param_groups
             if takes_over:
-                self._take_over(optimizer, weights, {} if was_read else known)
+                if has_sharded:
+                    self._take_over((pieces := sharded_update.OnPieces(optimizer)).stand_in, [], {})
+                    pieces.take_new_state()
+                else:
+                    self._take_over(optimizer, weights, {} if was_read else known)
                 optimizer.param_groups = []  # The stock step follows, and must find nothing left to do.
             self._running.append(_Running(optimizer, trusted, groups if takes_over else None))
         if not callable(closure):

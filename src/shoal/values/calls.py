@@ -126,7 +126,7 @@ def regroup_arguments(arguments: list[Any], counts: Counts, own: range) -> Any:
 
 
 def _is_one_value(parts: list[Any]) -> bool:
-    if type(parts[0]) is list and is_list_of_examples(parts[0]):
+    if type(parts[0]) is torch.Size or (type(parts[0]) is list and is_list_of_examples(parts[0])):
         return True
     return nest.kind(parts[0]) is None or nest.difference(parts) is not None
 

@@ -60,6 +60,8 @@ def kind_of(value: Any) -> Kind:
     if issubclass(cls, torch.Tensor):
         if torch.nn.parameter.is_lazy(value):
             return "opaque"
+        if torch_internals.is_sharded(value):
+            return tensor_nodes.ShardedTensorNode
         return tensor_nodes.OrdinaryTensorNode if is_ordinary(value) else tensor_nodes.UnusualTensorNode
     if issubclass(cls, type):
         return "constant" if value is Missing or origins.is_installed_definition(value) else code_nodes.ClassNode
@@ -79,7 +81,7 @@ def kind_of(value: Any) -> Kind:
         return code_nodes.BindingNode
     if issubclass(cls, nodes.TrackedDict):
         return nodes.DictNode
-    if issubclass(cls, _CONSTANT):
+    if issubclass(cls, _CONSTANT) or cls.__module__.startswith("torch.distributed."):  # A mesh, or FSDP2's own state.
         return "constant"
     if any(issubclass(cls, compound) for compound in _PARTS):
         return "compound"

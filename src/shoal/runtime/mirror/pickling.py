@@ -24,7 +24,14 @@ from shoal.runtime.channel import Message
 from shoal.runtime.mirror import bindings, origins
 from shoal.runtime.mirror.bindings import Binding, Cell, ClientOnly, Global, Placeholder
 from shoal.runtime.mirror.nodes import TrackedDict, has_own_pickling
-from shoal.runtime.mirror.tensor_nodes import LAYOUT, TensorNode, read_tensor_slot, tensor_slots, with_layout
+from shoal.runtime.mirror.tensor_nodes import (
+    LAYOUT,
+    TensorNode,
+    filled_like,
+    read_tensor_slot,
+    tensor_slots,
+    with_layout,
+)
 
 Namer = Callable[[Any], object]
 """Gives the name of an object that the reader has already, or None for one that has to be pickled."""
@@ -303,6 +310,10 @@ def _script(name: str, package: str | None) -> ModuleType:
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if torch_internals.is_sharded(tensor):
+        if tensor not in filled_like:
+            raise TypeError("it is a view of a sharded tensor, of which each replica has to make its own in the step")
+        return torch.full_like, filled_like[tensor]
     if not memory.is_ordinary(tensor):
         return NotImplemented
     arguments = type(tensor), read_tensor_slot(tensor, LAYOUT)

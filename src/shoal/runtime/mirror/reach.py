@@ -5,10 +5,10 @@ from operator import attrgetter
 
 from shoal.runtime.mirror.nodes import Node, OwnerNode
 from shoal.runtime.mirror.region import Region
-from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, TensorNode, UnusualTensorNode
+from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, ShardedTensorNode, TensorNode, UnusualTensorNode
 
 _handle, _serial = attrgetter("handle"), attrgetter("serial")
-_TENSOR_NODES = (OrdinaryTensorNode, UnusualTensorNode)
+_TENSOR_NODES = (OrdinaryTensorNode, ShardedTensorNode, UnusualTensorNode)
 
 
 class Reach:

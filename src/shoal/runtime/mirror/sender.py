@@ -20,7 +20,7 @@ from shoal.runtime.mirror.patches import Patch, PatchFinder
 from shoal.runtime.mirror.pickling import SIMPLE, Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.refusals import has_diverged
-from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, StorageNode
+from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, ShardedTensorNode, StorageNode
 from shoal.runtime.mirror.writes import is_aliased_by_numpy
 
 
@@ -126,12 +126,14 @@ class Sender:
         self.accept(effects)
         suspects = [*effects.nodes, *filter(None, map(self.graph.by_handle.get, changed_elsewhere))]
         for tensor in reach.tensors():
-            if tensor.scope is Scope.WEIGHT:
+            if tensor.scope is Scope.WEIGHT and type(tensor) is not ShardedTensorNode:
                 self._edits.add(tensor, [GRADIENT], {})
             if type(tensor) is OrdinaryTensorNode and tensor.scope in (Scope.WEIGHT, Scope.MANAGED):
                 suspects += [] if tensor.storage.is_shared else [tensor.storage]
         built = set(effects.built)
         for node in suspects:
+            if type(node) is ShardedTensorNode:
+                continue
             if node.scope is Scope.OWN:
                 if type(node) is StorageNode:
                     node.has_diverged = True

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NoReturn, final
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.runtime.memory import on_storage, whole_storage
 from shoal.runtime.mirror.nodes import CONTENT, InstanceNode, Node, Scope
@@ -191,6 +192,25 @@ class UnusualTensorNode(TensorNode):
 
     def _describe(self, tensor: torch.Tensor) -> Description:
         return (version(tensor), tensor.dtype, tensor.device), _autograd_state(tensor), None
+
+
+@final
+class ShardedTensorNode(TensorNode):
+    """A DTensor. Each replica has a piece of its own, which the script cannot change, so no values ever travel."""
+
+    def read(self, key: Any) -> Any:
+        return None if key == LAYOUT else self.get().grad if key == GRADIENT else super().read(key)
+
+    def apply(self, key: Any, value: Any) -> None:
+        if key != LAYOUT:
+            super().apply(key, value)
+
+    def _describe(self, tensor: torch.Tensor) -> Description:
+        return (), _autograd_state(tensor), None
+
+
+filled_like = WeakIdKeyDictionary()
+"""The sharded tensors that the script has made, each with the one that it is like and the value of its elements."""
 
 
 def describe_all(tensors: list[torch.Tensor]) -> Iterator[Description]:

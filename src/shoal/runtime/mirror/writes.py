@@ -18,6 +18,7 @@ import xxhash
 from shoal.runtime.drafts import Draft
 from shoal.runtime.memory import digest, is_ordinary, view_bytes, whole_storage
 from shoal.torch_internals import (
+    is_sharded,
     is_unwritten,
     mark_unwritten,
     sparse_parts,
@@ -127,6 +128,8 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
     """Starts to watch a short-lived tensor, without keeping it alive."""
     if gradient is None:
         return None
+    if is_sharded(gradient):
+        return id(gradient), 0
     if gradient.is_sparse or gradient.nbytes < COUNTED_FROM:
         try_to_mark(_values(gradient))
     else:
@@ -138,6 +141,8 @@ def is_as_stamped(gradient: torch.Tensor | None, earlier: Stamp) -> bool:
     """Whether `gradient` is the tensor that was stamped, and has not been written since."""
     if gradient is None:
         return earlier is None
+    if is_sharded(gradient):
+        return (id(gradient), 0) == earlier
     return (id(gradient), version(gradient)) == earlier and is_unwritten(_values(gradient))
 
 

@@ -15,7 +15,6 @@ from shoal.cluster.spec import Address
 from shoal.cluster.task import AgentStore, PortFile, Task
 from shoal.runtime.network import hosts
 
-_LOOPBACK = "127.0.0.1"
 _ANSWER = re.compile(rb"shoal (\d{1,5}) (\w{1,64})\n")
 _PATIENCE = 2.0
 
@@ -40,7 +39,7 @@ class Door:
             with socket.create_connection((hosts.find_ip(point.address.host, task), point.address.port)) as agent:
                 self.socket = hosts.listen(agent.getsockname()[0])
         else:
-            self.socket = hosts.listen(_LOOPBACK)
+            self.socket = hosts.listen(hosts.LOOPBACK)
         self.socket.setblocking(False)
         self.address = Address(*self.socket.getsockname()[:2])
         if isinstance(point, AgentStore):
@@ -85,7 +84,7 @@ def _find_door(task: Task) -> Address:
     if isinstance(point, AgentStore) and (store := _store_of(point)).check([point.key]):
         return Address.parse(store.get(point.key).decode())
     if isinstance(point, PortFile) and point.path.exists() and (text := point.path.read_text()).endswith("\n"):
-        return Address(_LOOPBACK, int(text))
+        return Address(hosts.LOOPBACK, int(text))
     raise ConnectionError("it has not published its port yet")
 
 

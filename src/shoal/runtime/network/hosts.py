@@ -11,6 +11,8 @@ import psutil
 from shoal.cluster.task import Task
 from shoal.runtime.shared_memory import has_anonymous_memory
 
+LOOPBACK = "127.0.0.1"
+
 
 def machine_identity() -> str:
     """Alike for processes that compete for the same cores and accelerators."""
@@ -37,7 +39,7 @@ def find_ip(host: str, task: Task) -> str:
             with socket.socket(family_of(other), socket.SOCK_DGRAM) as probe:
                 probe.connect((other, address.port))  # It only picks a route.
                 return str(probe.getsockname()[0])
-    return ip
+    return (task.spans_hosts and _main_ip()) or ip
 
 
 def is_loopback(ip: str) -> bool:
@@ -63,10 +65,20 @@ def listen(ip: str, port: int = 0) -> socket.socket:
 def interface_of(ip: str) -> str | None:
     """The name of the network interface that has this address."""
     with suppress(StopIteration):
-        wanted = "127.0.0.1" if is_loopback(ip) else ip
+        wanted = LOOPBACK if is_loopback(ip) else ip
         interfaces = psutil.net_if_addrs().items()
         return next(name for name, addresses in interfaces if any(each.address == wanted for each in addresses))
     return None
+
+
+def _main_ip() -> str | None:
+    """This machine's address on the interface with the widest route, which is the default route if there is one."""
+    table = Path("/proc/net/route")
+    routes = [line.split() for line in table.read_text().splitlines()[1:]] if table.exists() else []
+    interfaces = psutil.net_if_addrs()
+    widest_first = sorted(routes, key=lambda route: (int(route[7], 16).bit_count(), int(route[6])))  # Mask, metric.
+    addresses = (each for route in widest_first for each in interfaces.get(route[0], ()))
+    return next((each.address for each in addresses if each.family == socket.AF_INET), None)
 
 
 def _resolve(host: str) -> str:
