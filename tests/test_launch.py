@@ -146,6 +146,11 @@ def test_training_goes_on_without_a_task_that_it_can_spare(start, tmp_path, lost
     assert finish(launcher)[0] == status
 
 
+@pytest.mark.slow
+def test_a_coordinator_is_not_left_waiting_when_its_last_worker_is_lost(start):
+    assert finish(start("--workers 2 --ps 1", "sys.exit(3) if name == 'worker 1' else forever()"))[0] == 3
+
+
 def test_a_lost_server_restarts_everything(start):
     script = "print(restarts); sys.exit(name == 'ps 0' and not restarts)"
     status, out, _ = finish(start("--chief --workers 1 --ps 1 --max-restarts 1", script))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -19,6 +20,7 @@ from cluster_script import assert_like_plain_pytorch, command
 from schedulers import running, survivors
 from typer.testing import CliRunner
 
+import shoal
 from shoal.cli.bench.hosts import can_make_hosts, two_hosts
 from shoal.cli.main import app
 from shoal.cluster.ports import free_addresses
@@ -225,6 +227,35 @@ def test_bad_cluster_options_of_the_demo(options, message):
     result = CliRunner(env={"TF_CONFIG": ""}).invoke(app, ["demo", *options.split()])
     assert result.exit_code == 2
     assert message in result.output
+
+
+@pytest.mark.slow
+def test_parameter_servers_under_shoal_launch_outlast_a_lost_worker(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, shoal\n"
+        "strategy = shoal.ParameterServerStrategy()\n"
+        "def step():\n"
+        "    return os.environ['SHOAL_RESTART_COUNT'] != '0' or os._exit(9)\n"
+        "print('restarted:', shoal.ClusterCoordinator(strategy).schedule(step).fetch())\n"
+    )
+    output = run(*SHOAL, "launch", "--chief", "--workers=1", "--ps=1", "--max-restarts=1", tmp_path / "script.py")
+    assert "[shoal] worker 0 exited with status 9. Restarting it" in output
+    assert "[chief 0] restarted: True" in output
+
+
+@pytest.mark.slow
+def test_shoal_serve_takes_one_job_after_another(monkeypatch):
+    monkeypatch.setenv("SHOAL_KEY", secrets.token_hex(32))
+    addresses = free_addresses(2)
+    resolver = shoal.SimpleClusterResolver({"worker": addresses[:1], "ps": addresses[1:]})
+    with ExitStack() as stack:
+        worker, server = (stack.enter_context(running([*SHOAL, "serve", "--address", each])) for each in addresses)
+        for _ in range(2):
+            with shoal.ParameterServerStrategy(resolver) as strategy:
+                assert shoal.ClusterCoordinator(strategy).schedule(os.getpid).fetch() == worker.pid
+        for task in (worker, server):
+            task.terminate()
+            assert task.wait() == 0
 
 
 def test_doctor_meets_tasks_of_any_job():

@@ -114,6 +114,19 @@ def launch(
 
 
 @app.command()
+def serve(
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to listen. By default, where the cluster says.")
+    ] = None,
+) -> None:
+    """Start a task with no script, which serves one job after another."""
+    from shoal.remote.server import Server
+
+    with _checking_options(), _reaching_others():
+        Server(address).join()
+
+
+@app.command()
 def doctor(
     timeout: Annotated[float, typer.Option(min=0.1, help="How many seconds to wait for the other tasks.")] = 60,
 ) -> None:
@@ -128,7 +141,10 @@ def doctor(
 def bench(
     suite: Annotated[
         list[str] | None,
-        typer.Option(help="steps, workers, link, link_2x2, all_reduce, calls or leaks. Repeat it for several."),
+        typer.Option(
+            help="steps, all_reduce, calls, leaks, workers, link, link_2x2 or one_gpu. Repeat it for several. "
+            "By default, all that this machine can run."
+        ),
     ] = None,
     workload: Annotated[
         list[str] | None, typer.Option(help="For training: tiny, wide, cnn, lm, rec or deep. By default all but deep.")
@@ -141,11 +157,12 @@ def bench(
         typer.Option(exists=True, dir_okay=False, help="A Python that has TensorFlow, as a peer for calls."),
     ] = None,
 ) -> None:
-    """Measure Shoal on CPU replicas, beside its peers. Run nothing else meanwhile."""
-    from shoal.cli.bench import report, suites
+    """Measure Shoal beside its peers. Run nothing else meanwhile."""
+    from shoal.cli.bench import catalogue, measuring, report
 
     with _checking_options():
-        settings = suites.Settings.checked(suite, workload, rounds, seconds, tensorflow)
+        chosen = catalogue.chosen_suites(suite), catalogue.chosen_workloads(workload)
+        settings = measuring.Settings(*chosen, rounds, seconds, tensorflow)
         if json is not None and not json.parent.is_dir():
             raise ValueError(f"--json names a file in {str(json.parent)!r}, which is not a folder. Create it first.")
     report.run_and_report(settings, json)

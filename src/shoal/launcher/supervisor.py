@@ -136,7 +136,7 @@ class _Attempt:
             self._wind_up(spare_evaluator=False)
 
     def _has_other_workers(self) -> bool:
-        return any(task.type == "worker" for task in self._running.values())
+        return any(task.type == "worker" and not task.is_chief for task in self._running.values())
 
     def _wind_up(self, *, spare_evaluator: bool) -> None:
         """Tasks first get a moment to end by themselves, since one of them may hold the real error."""

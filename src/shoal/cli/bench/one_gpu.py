@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from shoal.cli.bench.contenders import seconds_per_call
-from shoal.cli.bench.suites import Settings, Table, _take_turns
+from shoal.cli.bench.measuring import Settings, Table, take_turns
 from shoal.cli.bench.workloads import WORKLOADS, Batch, Workload, loss_of
 from shoal.cli.transformer import Transformer
 from shoal.runtime.devices import accelerators
@@ -27,7 +27,7 @@ def one_gpu(settings: Settings) -> Iterator[Table]:
         for name, workload in {**{name: WORKLOADS[name] for name in settings.workloads}, "large lm": _LARGE}.items():
             steps = {"shoal": _shoal_step(workload, device), "plain": _plain_step(workload, device)}
             turns = {contender: partial(seconds_per_call, step) for contender, step in steps.items()}
-            _take_turns(table, name, turns, settings, unit=1e-3)
+            take_turns(table, name, turns, settings, unit=1e-3)
         table.add_ratio("shoal", "plain")
         yield table
 

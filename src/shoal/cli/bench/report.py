@@ -11,7 +11,8 @@ import rich.table
 import torch
 from rich.console import Console
 
-from shoal.cli.bench.suites import SUITES, Settings, Table
+from shoal.cli.bench.catalogue import SUITES
+from shoal.cli.bench.measuring import Settings, Table
 from shoal.runtime.waiting import usable_cores
 
 
@@ -19,10 +20,10 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
     """Runs the suites, and reports each as it ends."""
     console = Console()
     machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
-    console.print(f"CPU replicas on {machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
+    console.print(f"{machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
     tables = []
     for name in settings.suites:
-        for table in SUITES[name](settings):
+        for table in SUITES[name].run(settings):
             console.print(_render(table))
             tables.append(dataclasses.asdict(table))
             if json_path is not None:
