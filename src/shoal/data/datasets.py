@@ -12,9 +12,10 @@ import torch
 from torch.utils.data import DistributedSampler, default_collate
 
 from shoal.collectives.tasks import Team
+from shoal.data import workers
 from shoal.data.batches import Splitter, even_counts, to_device
 from shoal.data.map_style import NEXT_BATCH, MapEpoch, MapLoader, is_map_style
-from shoal.data.ordering import ordering_state, set_ordering_state
+from shoal.data.ordering import loading_state, ordering_state, set_ordering_state
 from shoal.runtime import generators
 from shoal.runtime.mirror import pickling
 from shoal.runtime.mirror.bindings import ClientOnly
@@ -119,11 +120,14 @@ class DistributedDataset(ClientOnly):
         if self._running is not None:  # The last iteration was left before its end.
             self._epochs += 1
         epoch = self._running = resumed or _Epoch(self._agree_on_start())
+        # A map-style dataset does not draw again for the examples that are skipped.
+        loading = loading_state(self._source) if resumed and self._loader else {}
         with generators.restoring() if resumed else nullcontext():
             if resumed or self._is_shared:
                 generators.set_state(epoch.start["generators"])
                 set_ordering_state(self._source, epoch.start["ordering"])
             batches = self._open(epoch.steps * (1 if self._is_global else len(self._team.own)))
+        set_ordering_state(self._source, loading)
         for batch in self._distribute(batches):
             epoch.steps += 1
             yield batch
@@ -140,7 +144,7 @@ class DistributedDataset(ClientOnly):
     def _open(self, skipped: int) -> Any:
         if self._loader is not None:
             return self._loader.start(self._epochs, skipped)
-        batches = iter(self._source)
+        batches = workers.iterate(self._source)
         deque(islice(batches, skipped), maxlen=0)
         return batches
 

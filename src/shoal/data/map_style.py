@@ -11,6 +11,7 @@ import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.collectives.tasks import Team
+from shoal.data import workers
 from shoal.data.batches import even_counts
 from shoal.runtime import generators
 
@@ -65,9 +66,9 @@ class MapLoader:
         self._copy.generator.manual_seed(seed)
         self._feed.indices, self._is_busy = indices, True
         try:
-            yield from self._copy
+            yield from workers.iterate(self._copy)
         finally:
-            self._is_busy = False
+            self._feed.indices, self._is_busy = iter(()), False  # A cycle would keep persistent workers alive.
 
 
 @final

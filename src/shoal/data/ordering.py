@@ -13,6 +13,13 @@ def ordering_state(source: Any) -> dict[str, Any]:
     return {name: _STATEFUL[kind][0](vars(owner)[key]) for name, owner, key, kind in _ordering(source)}
 
 
+def loading_state(source: Any) -> dict[str, Any]:
+    """The part of `ordering_state` that is the dataset's alone."""
+    of_order = {id(vars(owner)[key]) for name, owner, key, _ in _ordering(source) if not name.startswith("dataset.")}
+    names = {name for name, owner, key, _ in _ordering(source) if id(vars(owner)[key]) not in of_order}
+    return {name: state for name, state in ordering_state(source).items() if name in names}
+
+
 def set_ordering_state(source: Any, state: dict[str, Any]) -> None:
     """Takes what `ordering_state` returned."""
     for name, owner, key, kind in _ordering(source):
@@ -22,13 +29,14 @@ def set_ordering_state(source: Any, state: dict[str, Any]) -> None:
             _STATEFUL[kind][1](vars(owner)[key], state[name])
 
 
-_STATEFUL: dict[type, tuple[Any, Any]] = {
-    int: (int, None),
+GENERATORS: dict[type, tuple[Any, Any]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (lambda own: own.get_state(legacy=False), np.random.RandomState.set_state),
     np.random.Generator: (lambda own: own.bit_generator.state, lambda own, to: setattr(own.bit_generator, "state", to)),
 }
+"""How to get and set the state of each kind."""
+_STATEFUL: dict[type, tuple[Any, Any]] = {int: (int, None), **GENERATORS}
 
 
 def _ordering(source: Any) -> Iterator[tuple[str, Any, str, type]]:
