@@ -214,7 +214,8 @@ class Checkpoint(ClientOnly):
                 if name in states:
                     strategy._load_state(obj, states.pop(name))
             if resume:
-                objects.set_gradients(objects.named_weights(stateful), stored.state(GRADIENTS))
+                weights, gradients = objects.named_weights(stateful), stored.state(GRADIENTS)
+                strategy._set_gradients(list(weights.values()), [gradients.get(name) for name in weights])
                 strategy._set_random_state(states[RANDOM])
 
         together(self._tasks, call, read)

@@ -37,6 +37,7 @@ class Entry(TypedDict):
 
     outline: Outline
     state: Any
+    strides: dict[str, list[int]]
     on_accelerator: list[str]
     file: Fingerprint | None
 

@@ -1,26 +1,19 @@
 """The user's objects: giving each a `state_dict`, telling whether a stored one fits, and loading all or none."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any, final
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal import nest, plain_data
+from shoal import nest, torch_internals
 from shoal.checkpoint.manifest import Entry, Outline
+from shoal.data.ordering import GENERATORS
 from shoal.strategies.base import Strategy
 
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (lambda rng: rng.bit_generator.state, lambda rng, to: setattr(rng.bit_generator, "state", to)),
-}
 _DIFFERENCES_SHOWN = 3
 
 
@@ -86,34 +79,24 @@ def check_fit(outlines: Mapping[str, Outline], stored: Mapping[str, Entry], wher
 
 def load_doubtful(strategy: Strategy, objects: Mapping[str, Any], states: dict[str, Any], undo: ExitStack) -> None:
     """Loads the objects that may yet refuse their states, takes those out of `states`, and records how to go back."""
-    for name, obj in objects.items():
-        if not is_replicated(obj) or _resizes_a_buffer(obj, states[name]):
-            before = obj.state_dict()
-            undo.callback(obj.load_state_dict, before if type(obj) in (_Fields, _Items) else copy.deepcopy(before))
-            try:
-                strategy._load_state(obj, states.pop(name))
-            except Exception as error:
-                error.add_note(f"Raised while restoring `{name}`. Nothing has been changed.")
-                raise
-
-
-def set_gradients(weights: Mapping[str, torch.Tensor], gradients: Mapping[str, Any]) -> None:
-    """Gives each weight its stored gradient, or none."""
-    for name, weight in weights.items():
-        gradient = plain_data.whole(gradients.get(name))
-        dtype = getattr(weight, "grad_dtype", weight.dtype)
-        if gradient is None or gradient.is_sparse:
-            weight.grad = None if gradient is None else gradient.to(weight.device, dtype)
-        else:
-            weight.grad = torch.empty_like(weight.detach(), dtype=dtype).copy_(gradient)
+    doubtful = {n: obj for n, obj in objects.items() if not is_replicated(obj) or _resizes_a_buffer(obj, states[n])}
+    for obj in doubtful.values():  # A `state_dict` may take every task, so all come before anything can fail.
+        before = obj.state_dict()
+        undo.callback(obj.load_state_dict, before if type(obj) in (_Fields, _Items) else copy.deepcopy(before))
+    for name, obj in doubtful.items():
+        try:
+            strategy._load_state(obj, states.pop(name))
+        except Exception as error:
+            error.add_note(f"Raised while restoring `{name}`. Nothing has been changed.")
+            raise
 
 
 def _stateful(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type):
-        yield name, value
+        yield name, torch_internals.uncompiled_module(value)
     elif isinstance(value, torch.Tensor):
         yield name, _Holder(value)
-    elif isinstance(value, tuple(_GENERATORS)):
+    elif isinstance(value, tuple(GENERATORS)):
         yield name, _Generator(value)
     elif nest.kind(value) is not None:
         children = nest.entries(value)
@@ -137,7 +120,7 @@ def _stateful(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_live(value: Any) -> bool:
     """Whether the script holds on to something in it, which must not be replaced by a copy."""
-    if hasattr(value, "state_dict") or isinstance(value, (nn.Parameter, *_GENERATORS)):
+    if hasattr(value, "state_dict") or isinstance(value, (nn.Parameter, *GENERATORS)):
         return True
     if isinstance(value, torch.Tensor):
         return value.requires_grad and value.is_leaf
@@ -192,7 +175,7 @@ class _Holder(nn.Module):
 class _Generator:
     def __init__(self, generator: Any) -> None:
         self._generator = generator
-        self._get, self._set = next(pair for kind, pair in _GENERATORS.items() if isinstance(generator, kind))
+        self._get, self._set = next(pair for kind, pair in GENERATORS.items() if isinstance(generator, kind))
 
     def state_dict(self) -> Any:
         return self._get(self._generator)

@@ -58,12 +58,9 @@ class Notice:
             signal.raise_signal(number)
 
     def _after_fork(self) -> None:
-        """A child can be terminated as usual, and leaves a warning that is sent to the whole job to its parent."""
-        if self._displaced:
-            self._listeners.clear()
-            self._give_back()
-            if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
-                signal.signal(signal.SIGUSR1, lambda *_: None)
+        """A child saves nothing, so it can be terminated as usual."""
+        self._listeners.clear()
+        self._give_back()
 
 
 notice = Notice()

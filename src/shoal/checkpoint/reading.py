@@ -37,6 +37,9 @@ class Stored:
         """
         entry = self.manifest["objects"][name]
         tensors = open_tensors(self._files[name]) if entry["file"] else {}
+        for key, strides in entry["strides"].items():  # A fused optimizer needs its state laid out like the weight.
+            values = plain_data.whole(tensors[key])
+            tensors[key] = values.new_empty_strided(values.shape, strides).copy_(values)
         for key in entry["on_accelerator"] if device is not None and device.type != "cpu" else ():
             tensors[key] = plain_data.whole(tensors[key]).to(device)
         return plain_data.decode(entry["state"], tensors, like)

@@ -16,7 +16,7 @@ from shoal.checkpoint.agreement import on_chief, together
 from shoal.checkpoint.directory import Directory, Folder
 from shoal.checkpoint.manifest import GRADIENTS, RANDOM, TASKS, Entry, Manifest, Outline
 from shoal.checkpoint.tensor_files import Layout
-from shoal.runtime.memory import is_ordinary
+from shoal.runtime.memory import is_dense, is_ordinary
 from shoal.strategies.base import Strategy
 
 Pieces = Iterable[bytes | memoryview]
@@ -44,6 +44,7 @@ class Part(NamedTuple):
         entry: Entry = {
             "outline": outline or {"kind": "object", "shapes": {}},
             "state": tree,
+            "strides": {key: list(t.stride()) for key, t in whole.items() if is_dense(t) and not t.is_contiguous()},
             "on_accelerator": [key for key, tensor in whole.items() if not tensor.is_cpu],
             "file": None,
         }
@@ -60,10 +61,10 @@ def collect(strategy: Strategy, stateful: Mapping[str, Any], call: str) -> dict[
     tasks, weights, parts = strategy._tasks, objects.named_weights(stateful), {}
 
     def take() -> dict[str, str]:
+        states = {name: strategy._state_of(obj) for name, obj in stateful.items()}
         parts[RANDOM] = Part.of(RANDOM, strategy._random_state())
-        for name, obj in stateful.items():
-            state = strategy._state_of(obj)
-            parts[name] = Part.of(name, state, objects.outline(obj, state))
+        for name, state in states.items():
+            parts[name] = Part.of(name, state, objects.outline(stateful[name], state))
         private = [name for name in parts if tasks.size > 1 and not objects.is_replicated(stateful.get(name))]
         return {name: parts[name].digest() for name in private if not parts[name].is_streamed}
 
