@@ -60,6 +60,14 @@ def serve(arguments: list[str], directory: Path, files: list[str], scratch: Path
     sys.exit(pytest.main([*arguments, "-s", "-p", "shoal.testing.plugin"], [_Serving(files, scratch, connection)]))
 
 
+def _seed(seed: int) -> None:
+    """Every task then makes up the same data, whichever tests came before."""
+    # torch.manual_seed formats the stack for each kind of device, which takes as long as a small test.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
 @final
 class _Serving:
     def __init__(self, files: list[str], scratch: Path, connection: Connection) -> None:
@@ -143,9 +151,7 @@ class _Serving:
             cluster = next(one for one in combinations_of(test) if one.cluster is not None)
             session.config.stash[RESOURCES].stock.check(cluster)
         else:
-            # Every task makes up the same data, whichever tests came before.
-            for seed in (torch.manual_seed, np.random.seed, random.seed):
-                seed(zlib.crc32(test.name.encode()))
+            _seed(zlib.crc32(test.name.encode()))
             # The next test is unknown, so only the session's fixtures are kept.
             test.ihook.pytest_runtest_protocol(item=test, nextitem=session)
 

@@ -21,6 +21,7 @@ from shoal.testing.pool_task import News, Order, identify, serve
 from shoal.testing.processes import TaskProcess, abort_with_stacks
 
 _TIME_TO_START = 120.0
+_TIME_TO_CHECK = 30.0
 
 
 @final
@@ -33,17 +34,14 @@ class Pools:
     def run(self, test: pytest.Function, combination: Combination) -> None:
         """Runs the test in the combination's tasks, and fails or skips it as they do."""
         __tracebackhide__ = True
-        check, allowance = Order("check", identify(test)), max(combination.timeout, _TIME_TO_START)
-        pool = self._pools.pop(combination.key, None)
-        if pool is not None and not pool.is_whole():
-            pool.close()
-            pool = None
+        check, pool = Order("check", identify(test)), self._checked(combination.key)
         is_new, pool = pool is None, pool or _Pool(test, combination)
         try:
             if is_new:
-                pool.ask(check, allowance).conclude()
+                pool.ask(check, max(combination.timeout, _TIME_TO_START)).conclude()
             answers = pool.ask(Order("run", identify(test), Path(str(test.funcargs["tmp_path"]))), combination.timeout)
-            if answers.are_alike() and pool.ask(check, combination.timeout).have_passed():
+            if answers.are_alike():
+                pool.tell(check)  # It is answered while pytest moves on to the next test.
                 self._pools[combination.key] = pool
             answers.conclude()
         finally:
@@ -51,13 +49,21 @@ class Pools:
                 pool.close()
 
     def close(self) -> None:
-        while self._pools:
-            pool = self._pools.popitem()[1]
+        for pool in filter(None, map(self._checked, list(self._pools))):
             try:
                 if (answers := pool.ask(Order("stop"), _TIME_TO_START)).failures:
                     warnings.warn(f"A pool's fixtures were not torn down. {answers.report()}", stacklevel=1)
             finally:
                 pool.close()
+
+    def _checked(self, key: object) -> "_Pool | None":
+        """Takes out the pool, unless it has failed the check after its last test or has lost a task since."""
+        if (pool := self._pools.pop(key, None)) is None:
+            return None
+        if pool.answers(_TIME_TO_CHECK).have_passed() and not any(process.poll() for process in pool.processes):
+            return pool
+        pool.close()
+        return None
 
 
 @final
@@ -83,15 +89,18 @@ class _Pool:
                 self.processes.append(TaskProcess(task.name, partial(_call, combination.serve), environment_of(task)))
         self._shown = dict.fromkeys(self.processes, 0)
 
-    def is_whole(self) -> bool:
-        return not any(process.poll() for process in self.processes)
-
     def ask(self, order: Order, timeout: float) -> "_Answers":
-        """Gives every client the order, and waits until all are done, or one has failed, or the time is up."""
-        answers = _Answers(self.clients)
+        self.tell(order)
+        return self.answers(timeout)
+
+    def tell(self, order: Order) -> None:
         for client in self.clients:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError):  # Its death is reported with the answers.
                 client.connection.send(order)
+
+    def answers(self, timeout: float) -> "_Answers":
+        """Waits until every client has done what it was told, or one has failed, or the time is up."""
+        answers = _Answers(self.clients)
         try:
             is_in_time = self._listen(answers, time.monotonic() + timeout)
         except BaseException:  # Ctrl-C, or another plugin's timeout.

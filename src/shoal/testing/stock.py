@@ -73,7 +73,7 @@ def _do_nothing() -> None:
 
 @contextmanager
 def _restoring_settings() -> Iterator[None]:
-    environment, path = dict(os.environ), sys.path[:]
+    environment, path = dict(os.environb), sys.path[:]
     with ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -84,6 +84,7 @@ def _restoring_settings() -> Iterator[None]:
             yield
         finally:
             sys.path[:] = path
-            for name in os.environ.keys() - environment.keys():
-                del os.environ[name]
-            os.environ.update(environment.items() - os.environ.items())
+            if (now := dict(os.environb)) != environment:
+                for name in now.keys() - environment.keys():
+                    del os.environb[name]
+                os.environb.update(environment)
