@@ -8,14 +8,27 @@ from pathlib import Path
 import pytest
 import torch
 from plain import on_each
+from setups import CENTRAL_2, MIRRORED_1, MIRRORED_2, MIRRORED_3, ONE_DEVICE
 
 import shoal
 from shoal.strategies.factory import recipe_for
 
 
-def cases(name, keep=lambda case: True):
+def cases(name, keep=lambda case: True, *, strategy=None):
+    """`strategy(case)` is the combination that a case was recorded on."""
     recorded = json.loads((Path(__file__).parent / "conformance" / f"{name}.json").read_text())["cases"]
-    return pytest.mark.parametrize("case", [pytest.param(c, id=str(i)) for i, c in enumerate(recorded) if keep(c)])
+    kept = {str(number): case for number, case in enumerate(recorded) if keep(case)}
+    if strategy is None:
+        return pytest.mark.parametrize("case", list(kept.values()), ids=list(kept))
+    return pytest.mark.parametrize(("strategy", "case"), [(strategy(c), c) for c in kept.values()], ids=list(kept))
+
+
+def mirrored(case):
+    return [MIRRORED_1, MIRRORED_2, MIRRORED_3][(case.get("replicas") or len(case["values"])) - 1]
+
+
+def named_in(case):
+    return {"mirrored": mirrored(case), "central_storage": CENTRAL_2, "one_device": ONE_DEVICE}[case["strategy"]]
 
 
 def tensor(value, dtype, shape):
@@ -38,28 +51,25 @@ def check(case, compute):
         torch.testing.assert_close(compute(), tensor(**case["result"]), rtol=1e-6, atol=0, equal_nan=True)
 
 
-@cases("reduce")
-def test_reduce(strategies, case):
+@cases("reduce", strategy=mirrored)
+def test_reduce(strategy, case):
     if case["op"] == "mean" and case.get("result", {}).get("dtype") == "int32":  # Wart: only on one replica.
         case = {**case, "result": {**case["result"], "dtype": "float64"}}
-    strategy = strategies(f"mirrored_{len(case['values'])}")
     value = strategy.run(lambda part: part, args=(distributed(strategy, case),))
     check(case, lambda: strategy.reduce(case["op"], value, case["axis"]))
 
 
-@cases("gather")
-def test_gather(strategies, case):
+@cases("gather", strategy=mirrored)
+def test_gather(strategy, case):
     if case["shapes"] == [[]]:  # Wart: a scalar could be gathered on one replica only.
         case = {**case, "error": "rank-0 values cannot be gathered"}
-    strategy = strategies(f"mirrored_{len(case['values'])}")
     value = distributed(strategy, case)
     check(case, lambda: strategy.gather(value, case["axis"]))
     check(case, lambda: on_each(strategy, lambda v: shoal.get_replica_context().all_gather(v, case["axis"]), value)[-1])
 
 
-@cases("batches")
-def test_batches(strategies, case):
-    strategy = strategies(f"mirrored_{case['replicas']}")
+@cases("batches", strategy=mirrored)
+def test_batches(strategy, case):
     loader = torch.utils.data.DataLoader(range(case["size"]), case["global_batch"], drop_last=case["drop_remainder"])
     dataset = strategy.distribute_dataset(loader)
     steps = [[piece.tolist() for piece in on_each(strategy, lambda piece: piece, batch)] for batch in dataset]
@@ -126,14 +136,9 @@ def right_outcome(case):
     return case.get("result")
 
 
-@cases("variables")
-def test_variables(strategies, case):
-    names = {"mirrored": f"mirrored_{case['replicas']}", "central_storage": "central_2", "one_device": "one_device"}
-    strategy, dtype, expected = (
-        strategies(names[case["strategy"]]),
-        getattr(torch, case["dtype"]),
-        right_outcome(case),
-    )
+@cases("variables", strategy=named_in)
+def test_variables(strategy, case):
+    dtype, expected = getattr(torch, case["dtype"]), right_outcome(case)
     made = []
 
     def create_and_update():

@@ -4,12 +4,13 @@ import sys
 
 import pytest
 import torch
-from conftest import BUILDERS
 from plain import batches, mlp, on_each, train, training_step
+from setups import CENTRAL_2, CENTRAL_3, MIRRORED_2, slow
 from torch import nn
 
 import shoal
 from shoal.cluster.devices import DeviceName
+from shoal.testing import strategies
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_model_outlives_its_strategy():
     optimizer = torch.optim.Adam(model.parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)  # It holds a `step` that no fresh helper has wrapped yet.
     step = training_step(model, optimizer)
-    with BUILDERS["mirrored_2"]() as strategy:
+    with MIRRORED_2.build() as strategy:
         first = train(strategy, step, batches([8]))[0]
     assert min(step(batches([8])[0]) for _ in range(3)) < first
 
@@ -112,9 +113,9 @@ def private_bytes(address):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
-@pytest.mark.parametrize("name", ["mirrored_2", "central_2"])
-def test_large_weights_and_their_state_exist_once(strategies, name):
-    strategy, model = strategies(name), mlp()
+@strategies(MIRRORED_2, CENTRAL_2)
+def test_large_weights_and_their_state_exist_once(strategy):
+    model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
     train(strategy, training_step(model, optimizer), batches())
     assert on_each(strategy, lambda: private_bytes(model[2].weight.data_ptr())) == [(0, True)] * 2
@@ -122,8 +123,9 @@ def test_large_weights_and_their_state_exist_once(strategies, name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
-def test_central_storage_keeps_every_weight_once(strategies):
-    central, layer = strategies("central_3"), nn.Linear(2, 2)
-    central.run(lambda: layer.bias.data.add_(1))
+@strategies(CENTRAL_2, slow(CENTRAL_3))
+def test_central_storage_keeps_every_weight_once(strategy):
+    layer = nn.Linear(2, 2)
+    strategy.run(lambda: layer.bias.data.add_(1))
     layer.weight.data.zero_()
-    assert on_each(central, lambda: private_bytes(layer.bias.data_ptr())) == [(0, True)] * 3
+    assert set(on_each(strategy, lambda: private_bytes(layer.bias.data_ptr()))) == {(0, True)}

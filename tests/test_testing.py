@@ -1,5 +1,8 @@
 """Choosing combinations, modes, and `assert_same_training`."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from plain import batches, loss_of, mlp, on_each, replica_id
@@ -43,12 +46,24 @@ def test_mistakes(call, error, message):
         call()
 
 
-@strategies(TWO, mode=["compile", "eager"])
+@strategies("one_device_strategy", combinations(TWO, marks=pytest.mark.slow), mode=["compile", "eager"])
 def test_mode(strategy, mode):
     def step(x):
         return x + 1 if torch.compiler.is_compiling() else x
 
-    assert on_each(strategy, step, torch.zeros(())) == [int(mode == "compile")] * 2
+    assert on_each(strategy, step, torch.zeros(())) == [int(mode == "compile")] * strategy.num_replicas_in_sync
+
+
+@strategies("one_device_strategy_on_worker_1", marks=pytest.mark.slow)
+def test_on_worker_1(strategy):
+    assert (shoal.TFConfigClusterResolver().task().name, strategy.num_replicas_in_sync) == ("worker 1", 1)
+
+
+def test_every_combination_is_documented():
+    page = (Path(__file__).parents[1] / "docs" / "testing.md").read_text()
+    spelt_out = re.findall(r"`@?(\w+)", page)
+    endings = tuple(re.findall(r"`…(\w+)`", page))
+    assert [name for name in testing.__all__ if name not in spelt_out and not name.endswith(endings)] == []
 
 
 def build():
@@ -64,7 +79,7 @@ def step(model, optimizer, batch, loss_of=loss_of):
     return loss
 
 
-@strategies("all_strategies", marks=pytest.mark.slow)
+@strategies(testing.all_strategy_combinations(), marks=pytest.mark.slow)
 def test_same_training(strategy):
     loader = torch.utils.data.DataLoader(list(zip(*batches([9])[0], strict=True)), batch_size=4, shuffle=True)
     assert_same_training(strategy, build, step, loader)

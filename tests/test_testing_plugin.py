@@ -14,6 +14,7 @@ import pytest
 from shoal.testing import MultiProcessRunner
 
 CLUSTER = "multi_worker_mirrored_2x1_cpu"
+SERVERS = "parameter_server_strategy_1worker_2ps_cpu"
 PLUGIN = ["-p", "shoal.testing.plugin"]
 
 
@@ -60,6 +61,8 @@ OUTCOMES = {
     "test_closes_its_strategy[one_device_strategy]": "passed",
     "test_gets_another[2x1]": "passed",
     "test_gets_another[one_device_strategy]": "passed",
+    f"test_runs_on_the_chief[{SERVERS}]": "passed",
+    f"test_leaves_a_function_that_fails[{SERVERS}]": "failure",
     "test_cannot_start[unbuildable]": "failure",
     "test_needs_hardware[large]": "skipped",
     "test_needs_hardware[odd]": "skipped",
@@ -101,6 +104,7 @@ def test_tasks_are_reused_and_share_a_folder_and_a_seed(reports):
         (f"test_skips_on_one_worker_and_fails_on_another[{CLUSTER}]", ["^chief 0: KeyError"]),
         (f"test_hangs[{CLUSTER}]", ["within 2 s", "Stacks of chief 0", "Stacks of worker 0", "in waits_for_ever"]),
         (f"test_crashes[{CLUSTER}]", ["^worker 0: Crash: worker 0 was killed by SIGABRT", "in test_crashes"]),
+        (f"test_leaves_a_function_that_fails[{SERVERS}]", ["^chief 0: KeyError: 'scheduled'"]),
         ("test_cannot_start[unbuildable]", ["^worker 0: ZeroDivisionError"]),
         ("test_needs_hardware[large]", ["large needs 1000 GPUs, and this machine has"]),
         ("test_needs_hardware[odd]", ["odd needs a unicorn"]),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shoal
+from shoal.parameter_server.coordinator import ClusterCoordinator
 from shoal.testing import Combination, strategies
 
 CLUSTER = "multi_worker_mirrored_2x1_cpu"
@@ -109,6 +110,16 @@ class TestClosing:
 
     def test_gets_another(self, strategy, resource):
         meet(strategy)
+
+
+@strategies("parameter_server_strategy_1worker_2ps_cpu")
+class TestParameterServers:
+    def test_runs_on_the_chief(self, strategy, model):
+        role = strategy.run(lambda: (model(torch.ones(2)), shoal.TFConfigClusterResolver().task_type)[1])
+        assert (is_chief(), role) == (True, "worker")
+
+    def test_leaves_a_function_that_fails(self, strategy):
+        ClusterCoordinator(strategy).schedule(lambda: {}["scheduled"])
 
 
 @strategies(Combination("unbuildable", lambda: 1 / 0, cluster={"worker": 1}))

@@ -1,4 +1,4 @@
-"""Times one small test on two workers: `pytest -q --noconftest tests/samples/timed.py`. See also `timed_tensorflow.py`."""
+"""Times one small test on two workers: `pytest -q --noconftest tests/samples/timed.py`."""
 
 import os
 import statistics

@@ -1,7 +1,7 @@
 """A way to build a strategy for a test, and what it needs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, final
 
 import pytest
@@ -24,6 +24,8 @@ class Combination:
         cluster: For each job, its number of tasks or their addresses, or a function that returns that.
         runs_on: The tasks that run the test, such as `["chief 0"]`. By default all do.
         serve: What the other tasks call. Without it they are not started.
+        env: Further environment variables for the tasks.
+        finish: Called with the strategy after each test, to wait for work that the test has left running.
         mode: With `compile`, `strategy.run` compiles each step.
         timeout: Seconds for which the test may run in a cluster.
         marks: For each test that gets this combination.
@@ -37,6 +39,8 @@ class Combination:
     cluster: "Layout | Callable[[], Layout] | None" = None
     runs_on: Sequence[str] = ()
     serve: Callable[[], object] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    finish: Callable[["Strategy"], object] | None = None
     mode: str = "eager"
     timeout: float = 120.0
     marks: Sequence[pytest.MarkDecorator] = ()

@@ -1,13 +1,45 @@
 """The combinations and the lists that have names. Most of the names are tf.distribute's."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import shoal
+from shoal.parameter_server.coordinator import ClusterCoordinator
+from shoal.parameter_server.layout import PartitionFunction
+from shoal.parameter_server.partitioners import MinSizePartitioner
+from shoal.strategies.parameter_server import ParameterServerStrategy
 from shoal.testing.combination import Combination
 
 graph_and_eager_modes = ["compile", "eager"]
+
+DEFAULT_PARTITIONER = MinSizePartitioner(min_shard_bytes=25, max_shards=2)
+"""It splits all but the very smallest tensors, so that a test's small model is sharded too."""
+
+
+def parameter_server_strategy_fn(
+    name: str,
+    num_workers: int,
+    num_ps: int,
+    required_gpus: int = 0,
+    variable_partitioner: PartitionFunction | None = DEFAULT_PARTITIONER,
+) -> Combination:
+    """A combination whose test runs on the chief, while the workers and the servers serve it."""
+    if min(num_workers, num_ps) < 1:
+        raise ValueError(f"{name} has {num_workers} workers and {num_ps} servers. Give it at least one of each.")
+    build = partial(ParameterServerStrategy, None, variable_partitioner)
+    return Combination(
+        name,
+        build,
+        required_gpus=required_gpus,
+        cluster={"chief": 1, "worker": num_workers, "ps": num_ps},
+        runs_on=["chief 0"],
+        serve=build,
+        # A worker takes a GPU if it sees one. With a key of its own, a pool makes no file in the user's home.
+        env={"SHOAL_KEY": secrets.token_hex(32), **({} if required_gpus else {"CUDA_VISIBLE_DEVICES": ""})},
+        finish=lambda strategy: ClusterCoordinator(strategy).join(),
+    )
 
 
 def set_virtual_cpus_to_at_least(count: int) -> list[str]:
@@ -56,6 +88,12 @@ def _multi_worker_on_own_gpus(devices: Sequence[str], implementation: str = "aut
     return shoal.MultiWorkerMirroredStrategy(None, options, devices=own)
 
 
+_PARAMETER_SERVERS = [
+    parameter_server_strategy_fn(f"parameter_server_strategy_{workers}worker_2ps_{device}", workers, 2, gpus)
+    for workers in (3, 1)
+    for device, gpus in (("cpu", 0), ("1gpu", 1))
+]
+
 NAMED = {
     one.name: one
     for one in [
@@ -93,6 +131,7 @@ NAMED = {
             cluster=_TWO_TASKS,
             required_gpus=4,
         ),
+        *_PARAMETER_SERVERS,
     ]
 }
 
@@ -106,7 +145,14 @@ _TWO_LOCAL_REPLICAS = [
 ]
 _TWO_BY_ONE = ["multi_worker_mirrored_2x1_cpu", "multi_worker_mirrored_2x1_gpu"]
 _MULTI_WORKER = [*_TWO_BY_ONE, "multi_worker_mirrored_2x2_gpu"]
-_MINUS_DEFAULT_AND_TPU = ["one_device_strategy", "one_device_strategy_gpu", *_TWO_LOCAL_REPLICAS, *_MULTI_WORKER]
+_MINUS_DEFAULT_AND_TPU = [
+    "one_device_strategy",
+    "one_device_strategy_gpu",
+    *_TWO_LOCAL_REPLICAS,
+    *_MULTI_WORKER,
+    "parameter_server_strategy_3worker_2ps_cpu",
+    "parameter_server_strategy_3worker_2ps_1gpu",
+]
 
 LISTS = {
     name: [NAMED[member] for member in members]

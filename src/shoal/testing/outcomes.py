@@ -4,16 +4,15 @@ import pickle
 import signal
 import traceback
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 from unittest import SkipTest
 
-import cloudpickle
 import pytest
-import tblib.pickling_support
 
 from shoal.errors import UnavailableError
+from shoal.remote.values import sendable
+from shoal.testing.pickling import pickled
 
 GRACE = 1.0
 """Seconds that the other tasks have, after one has failed, to end by themselves and so add their side of it."""
@@ -28,14 +27,11 @@ class Raised(NamedTuple):
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
         """In the task."""
-        text, pickled = "".join(traceback.format_exception(error)), b""
+        text = "".join(traceback.format_exception(error))
         if isinstance(error, pytest.skip.Exception | pytest.fail.Exception):  # No pickle can name pytest's classes.
             kind = SkipTest if isinstance(error, pytest.skip.Exception) else AssertionError
             error = kind(str(error.msg)).with_traceback(error.__traceback__)
-        with suppress(Exception):
-            tblib.pickling_support.install(error)
-            pickled = cloudpickle.dumps(error)
-        return cls(text, pickled)
+        return cls(text, pickled(sendable(error, pickled)))
 
     def rebuilt(self) -> BaseException:
         """In the tests' process."""

@@ -1,4 +1,4 @@
-"""Pickling a test's function for a task."""
+"""Pickling a test's function for a task, and its result for the test."""
 
 import io
 import marshal

@@ -81,12 +81,13 @@ class _Pool:
         self.clients: list[TaskProcess] = []
         self.processes: list[TaskProcess] = []
         for task in tasks.values():
+            environment = {**combination.env, **environment_of(task)}
             if task in clients:
                 program = partial(serve, list(invocation.args), invocation.dir, list(files), nursery().new_folder())
-                self.clients.append(TaskProcess(task.name, program, environment_of(task)))
+                self.clients.append(TaskProcess(task.name, program, environment))
                 self.processes.append(self.clients[-1])
             elif combination.serve is not None:
-                self.processes.append(TaskProcess(task.name, partial(_call, combination.serve), environment_of(task)))
+                self.processes.append(TaskProcess(task.name, partial(_call, combination.serve), environment))
         self._shown = dict.fromkeys(self.processes, 0)
 
     def ask(self, order: Order, timeout: float) -> "_Answers":

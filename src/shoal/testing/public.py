@@ -10,13 +10,19 @@ from shoal.testing.choosing import (
     tpu_strategy_combinations,
 )
 from shoal.testing.combination import Combination
-from shoal.testing.named import graph_and_eager_modes, set_virtual_cpus_to_at_least
+from shoal.testing.named import (
+    DEFAULT_PARTITIONER,
+    graph_and_eager_modes,
+    parameter_server_strategy_fn,
+    set_virtual_cpus_to_at_least,
+)
 from shoal.testing.outcomes import Outcome
 from shoal.testing.points import point
 from shoal.testing.runner import MultiProcessRunner
 from shoal.testing.training import assert_same_training
 
 __all__ = [
+    "DEFAULT_PARTITIONER",
     "Combination",
     "MultiProcessRunner",
     "Outcome",
@@ -26,6 +32,7 @@ __all__ = [
     "assert_same_training",
     "combinations",
     "graph_and_eager_modes",
+    "parameter_server_strategy_fn",
     "point",
     "set_virtual_cpus_to_at_least",
     "strategies",

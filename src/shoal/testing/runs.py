@@ -12,10 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, final
 
-import cloudpickle
-
 from shoal.testing.nursery import nursery
 from shoal.testing.outcomes import Outcome, Raised
+from shoal.testing.pickling import pickled
 from shoal.testing.points import Points
 from shoal.testing.processes import TaskProcess
 
@@ -87,7 +86,7 @@ def _call_and_report(call: Callable[[], Any], report: Path, connection: Connecti
     """The report goes in a file, as a task that is frozen in the middle of a message would block the runner."""
     raised = None
     try:
-        content = cloudpickle.dumps((call(), None))
+        content = pickled((call(), None))
     except SystemExit:
         raise
     except BaseException as error:

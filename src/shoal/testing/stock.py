@@ -39,6 +39,8 @@ class Stock:
                 if combination.mode == "compile":
                     patches.enter_context(mock.patch.object(strategy, "run", partial(_run_compiled, strategy.run)))
                 yield strategy
+                if combination.finish is not None:
+                    combination.finish(strategy)
         finally:
             if combination.cluster is None:  # A pool checks its tasks together, and only if none has failed.
                 try:
@@ -53,6 +55,11 @@ class Stock:
     def close(self) -> None:
         while self._strategies:
             self._strategies.popitem()[1].close()
+
+
+def compiles_steps(strategy: Strategy) -> bool:
+    """Whether it is on loan to a test in the mode `compile`."""
+    return getattr(strategy.run, "func", None) is _run_compiled
 
 
 def _run_compiled(run: Callable[..., Any], fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from shoal.data.batches import to_device
 from shoal.strategies.base import Strategy
+from shoal.testing.stock import compiles_steps
 
 _KNOWN_DIFFERENCES = {
     "Dropout": "Each replica draws its own dropout masks: set the probability to 0 for this test.",
@@ -28,7 +30,7 @@ def assert_same_training(
     """Trains under the strategy and in plain PyTorch, and fails at the first step after which they differ.
 
     Args:
-        strategy: A synchronous strategy. In a cluster, every task calls this function.
+        strategy: Any. Under parameter servers the steps run one at a time.
         build: Returns a model and an optimizer, or any tuple of modules, optimizers, schedulers and so on. It is
             called twice with one seed, once in the strategy's scope. Whatever has a `state_dict` is compared.
         step: Called as `step(model, optimizer, batch)`, with all that `build` returned. If it returns a scalar
@@ -49,6 +51,9 @@ def assert_same_training(
     if not (names := _names(plain)):
         raise TypeError(f"build returned {plain!r}, in which nothing has a state_dict. Return (model, optimizer).")
 
+    # Compiled, even a float64 optimizer works out its step size in float32.
+    differ = partial(_difference, rtol=rtol, atol=atol, as_float32=compiles_steps(strategy))
+
     def compare(when: str, losses: dict[str, tuple[Any, Any]]) -> None:
         __tracebackhide__ = True
         pairs: dict[str, tuple[Any, Any]] = {}
@@ -56,7 +61,7 @@ def assert_same_training(
             actual = dict(_entries(name, strategy.state_dict(ours[position])))
             expected = dict(_entries(name, plain[position].state_dict()))
             pairs |= {key: (actual.get(key), expected.get(key)) for key in expected | actual}
-        differences = {key: text for key, pair in (pairs | losses).items() if (text := _difference(*pair, rtol, atol))}
+        differences = {key: text for key, pair in (pairs | losses).items() if (text := differ(*pair))}
         if differences:
             raise AssertionError(_describe(when, strategy, differences, plain))
 
@@ -101,9 +106,11 @@ def _entries(name: str, state: Any) -> Iterator[tuple[str, Any]]:
         yield name, state
 
 
-def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | None) -> str | None:
+def _difference(actual: Any, expected: Any, rtol: float | None, atol: float | None, as_float32: bool) -> str | None:
     if actual is None or expected is None:
         return f"It exists only {'in plain PyTorch' if actual is None else 'under the strategy'}."
+    if as_float32 and isinstance(expected, torch.Tensor) and expected.dtype == actual.dtype == torch.float64:
+        actual, expected = actual.float(), expected.float()
     try:
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, check_device=False)
     except AssertionError as error:
