@@ -255,6 +255,17 @@ def test_absent_task_is_named():
         assert "worker 0 is waiting for worker 2" in runner.output("worker 0")
 
 
+def test_task_without_the_key_cannot_join():
+    def task():
+        return join().reduce("sum", 1)
+
+    with MultiProcessRunner(task, {"worker": 2}, env={"SHOAL_KEY": "k" * 32}, absent=["worker 1"]) as runner:
+        runner.start("worker 1", env={"SHOAL_KEY": ""})
+        assert "differ in SHOAL_KEY" in str(runner.wait("worker 1")["worker 1"].error)
+        runner.restart("worker 1", env={"SHOAL_KEY": "k" * 32})
+        assert list(runner.join().values()) == [2, 2]
+
+
 def test_strategies_can_be_built_again_and_must_be_alike():
     def task():
         first, second = join(), join(apart=True)

@@ -13,6 +13,7 @@ from shoal.collectives.group import Group
 
 NAME = "shoal"
 
+_Base: Any = dist.ProcessGroup  # Its signatures differ from one version of PyTorch to the next.
 _Op = dist.ReduceOp
 _COMBINATIONS: list[tuple[Any, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]] = [
     *((_Op.MAX, torch.maximum), (_Op.MIN, torch.minimum), (_Op.PRODUCT, torch.mul)),
@@ -22,11 +23,11 @@ Tensors = Sequence[torch.Tensor]
 
 
 @final
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(_Base):  # type: ignore[misc]
     """It has every collective. `send` and `recv` are refused, since a group's members act together."""
 
     def __init__(self, rank: int, size: int, find_group: Callable[[], Group], name: str = "") -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)
         self._find_group, self._name = find_group, name
 
     def getBackendName(self) -> str:
@@ -38,37 +39,37 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def allreduce(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, options: Any = None) -> Any:
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         for tensor in tensors:
             self._reduce(tensor, _op_of(options))
         return torch_internals.finished_work(tensors)
 
-    allreduce_coalesced = reduce = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = reduce = allreduce
 
-    def broadcast(self, tensors: Tensors, options: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, tensors: Tensors, options: Any) -> Any:
         for tensor in tensors:
             with _writing(tensor) as vector:
                 group = self._find_group()
                 group.broadcast(group.sized("broadcast", vector), vector, options.rootRank)
         return torch_internals.finished_work(tensors)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         self._find_group().meet("barrier")
         return torch_internals.finished_work([])
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any = None) -> Any:
         for targets, source in zip(outputs, inputs, strict=True):
             _copy_all(targets, self._find_group().all_gather("all_gather", source))
         return torch_internals.finished_work(outputs)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> Any:  # type: ignore[override]
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> Any:
         parts = self._find_group().all_gather("gather", inputs[0])
         if self.rank() == options.rootRank:
             _copy_all(outputs[0], parts)
         return torch_internals.finished_work(outputs)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Any:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Any:
         is_root, (target,) = self.rank() == options.rootRank, outputs
         parts = torch.stack(list(inputs[0])) if is_root else target.new_empty(self.size(), *target.shape)
         self.broadcast([parts], options)
@@ -92,7 +93,7 @@ class ProcessGroup(dist.ProcessGroup):
                 vector.copy_(whole.view(self.size(), -1)[self.rank()])
         return torch_internals.finished_work([output])
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Any:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Any:
         return self.reduce_scatter_single_coalesced(outputs, [torch.stack(list(parts)) for parts in inputs], options)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
@@ -105,7 +106,7 @@ class ProcessGroup(dist.ProcessGroup):
             self.reduce_scatter_single(output, source, options)
         return torch_internals.finished_work(outputs)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
         for receiver, source in enumerate(inputs):
             parts = self._find_group().all_gather("all_to_all", source)
             if receiver == self.rank():
@@ -124,12 +125,12 @@ class ProcessGroup(dist.ProcessGroup):
     # Their names before PyTorch 2.13.
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
-    def send(self, *args: Any) -> Any:  # type: ignore[override]
+    def send(self, *args: Any) -> Any:
         raise NotImplementedError("The shoal backend has no send or recv. Use dist.new_group(backend='gloo') for them.")
 
-    recv = recv_anysource = send  # type: ignore[assignment]
+    recv = recv_anysource = send
 
     def _reduce(self, tensor: torch.Tensor, op: Any) -> None:
         group, call = self._find_group(), "all_reduce"

@@ -45,7 +45,7 @@ def _read_whole_values() -> None:
     """PyTorch gives the number on this position's piece, so `weight.norm().item()` would be wrong in silence."""
 
     def of_whole(name: str) -> Callable[..., Any]:
-        def read(tensor: DTensor) -> Any:
+        def read(tensor: Any) -> Any:
             is_split = scope.current_replica() is not None and is_ours(tensor.device_mesh)
             return getattr(torch.Tensor, name)(tensor.detach().full_tensor() if is_split else tensor)
 
@@ -75,7 +75,7 @@ def whole_result(result: Any) -> Any:
     """In a step: its result, with sharded tensors gathered."""
 
     def gather(leaf: Any) -> Any:
-        if isinstance(leaf, DTensor):
+        if torch_internals.is_sharded(leaf):
             leaf = leaf.detach().full_tensor()
         return torch_internals.awaited(leaf) if isinstance(leaf, torch.Tensor) else leaf
 

@@ -14,7 +14,7 @@ from shoal import torch_internals
 from shoal.cluster.grid import Grid
 from shoal.values.variables import Variable
 
-_STYLES = {
+_STYLES: dict[str, Any] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
     "colwise_gathered": lambda: ColwiseParallel(output_layouts=Replicate()),
@@ -72,7 +72,7 @@ def styles_of(model: nn.Module, plan: Mapping[str, Any] | None, grid: Grid) -> d
             for name, layer in layers.items()
             if type(layer) is nn.Linear and layer.out_features % grid.model == 0 and owners[id(layer.weight)] == 1
         }
-    styles = {}
+    styles: dict[str, ParallelStyle] = {}
     for pattern, style in plan.items():
         if not (names := [pattern] if pattern in layers else [name for name in layers if _matches(name, pattern)]):
             near = get_close_matches(pattern, layers, n=3, cutoff=0.3) or list(layers)[1:4]

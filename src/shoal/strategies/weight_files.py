@@ -41,7 +41,7 @@ def state_for(model: nn.Module, source: Source) -> dict[str, Any]:
 def _list(path: Path) -> dict[str, Path]:
     if not (files := sorted(path.glob("*.safetensors")) if path.is_dir() else [path] if path.exists() else []):
         raise FileNotFoundError(f"{str(path)!r} has no weights. Give a safetensors file, or a folder of them.")
-    names = {}
+    names: dict[str, Path] = {}
     for each in files:
         try:
             with safe_open(each, "pt") as file:

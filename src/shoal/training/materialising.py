@@ -58,7 +58,7 @@ class Materialiser:
     def _initialise(self, module: nn.Module) -> None:
         own = [getattr(module, name) for name in _INITIALISERS if hasattr(module, name)]
         # A model from transformers has one method for all of its modules.
-        of_model = [partial(self._model._init_weights, module)] if hasattr(self._model, "_init_weights") else []  # type: ignore[arg-type]
+        of_model = [partial(self._model._init_weights, module)] if hasattr(self._model, "_init_weights") else []  # type: ignore[arg-type, misc, operator]
         with torch.no_grad():
             for initialise in own[:1] + of_model:
                 initialise()

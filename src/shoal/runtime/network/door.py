@@ -1,10 +1,14 @@
 """The job's meeting point, where the chief tells whoever connects how to reach its hub.
 
-It is open during start-up only, so the next strategy can use the same address.
+It is open during start-up only, so the next strategy can use the same address. The hub hears only those that have
+the job's token. With SHOAL_KEY set, that follows from the key and from what the door says.
 """
 
 import datetime
+import hmac
+import os
 import re
+import secrets
 import socket
 from contextlib import suppress
 from typing import NamedTuple, Self
@@ -13,9 +17,10 @@ import torch.distributed as dist
 
 from shoal.cluster.spec import Address
 from shoal.cluster.task import AgentStore, PortFile, Task
+from shoal.errors import MismatchError
 from shoal.runtime.network import hosts
 
-_ANSWER = re.compile(rb"shoal (\d{1,5}) (\w{1,64})\n")
+_ANSWER = re.compile(rb"shoal (\d{1,5}) (\w{32}) (\w{8})\n")
 _PATIENCE = 2.0
 
 
@@ -33,6 +38,8 @@ class Door:
     def __init__(self, task: Task) -> None:
         """It raises `socket.gaierror` while the chief's own name does not resolve."""
         self._point = point = task.meeting_point
+        self._challenge = secrets.token_hex(16)
+        self.token, self._check = _sign(self._challenge)
         if isinstance(point, Address):
             self.socket = hosts.listen(hosts.find_ip(point.host, task), point.port)
         elif isinstance(point, AgentStore):
@@ -47,12 +54,12 @@ class Door:
         elif isinstance(point, PortFile):
             point.path.write_text(f"{self.address.port}\n")
 
-    def answer(self, port: int, token: str) -> None:
+    def answer(self, port: int) -> None:
         """Gives directions to all who are waiting. Nothing is read from them."""
         with suppress(BlockingIOError):
             while True:
                 with suppress(ConnectionError), self.socket.accept()[0] as visitor:
-                    visitor.sendall(f"shoal {port} {token}\n".encode())
+                    visitor.sendall(f"shoal {port} {self._challenge} {self._check}\n".encode())
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +81,16 @@ def knock(task: Task) -> Directions:
             raise ConnectionError(f"what listens at {door} is not a chief that is starting")
         if own_ip is None or (hosts.is_loopback(own_ip) and not hosts.is_loopback(door.host)):
             own_ip = connection.getsockname()[0]
-    return Directions(Address(door.host, int(answer[1])), answer[2].decode(), own_ip)
+    token, check = _sign(answer[2].decode())
+    if check != answer[3].decode():
+        raise MismatchError(f"{task.name} and the chief differ in SHOAL_KEY. Give every task the same, or none.")
+    return Directions(Address(door.host, int(answer[1])), token, own_ip)
+
+
+def _sign(challenge: str) -> tuple[str, str]:
+    """The token, and a few digits that tell whether two tasks have the same key."""
+    signature = hmac.new(os.environb.get(b"SHOAL_KEY", b"").strip(), challenge.encode(), "sha256").hexdigest()
+    return signature[:32], signature[-8:]
 
 
 def _find_door(task: Task) -> Address:

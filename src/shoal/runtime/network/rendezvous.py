@@ -2,7 +2,6 @@
 
 import json
 import logging
-import secrets
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -74,13 +73,13 @@ class _Deadline:
 
 def _gather(task: Task, introduction: Any, make_plan: Callable[[list[Any], str], Any], deadline: _Deadline) -> Meeting:
     door = _open_door(task, deadline)
-    token, present = secrets.token_hex(16), {0: introduction}
+    token, present = door.token, {0: introduction}
     with ExitStack() as on_failure:
         with door:
             hub = Hub(door.address.host, token)
             on_failure.callback(hub.close)
             try:
-                _wait_for_all(task, door, hub, token, present, deadline)
+                _wait_for_all(task, door, hub, present, deadline)
                 plan = make_plan([present[rank] for rank in sorted(present)], door.address.host)
             except (UnavailableError, MismatchError) as error:
                 _tell(hub, present, {"error": str(error), "is_mismatch": isinstance(error, MismatchError)})
@@ -99,14 +98,14 @@ def _open_door(task: Task, deadline: _Deadline) -> Door:
             time.sleep(_RETRY)
 
 
-def _wait_for_all(task: Task, door: Door, hub: Hub, token: str, present: dict[int, Any], deadline: _Deadline) -> None:
+def _wait_for_all(task: Task, door: Door, hub: Hub, present: dict[int, Any], deadline: _Deadline) -> None:
     names, poller = task.trainers, zmq.Poller()
     for source in (door.socket, hub.socket):
         poller.register(source, zmq.POLLIN)
     next_roll_call = 0.0
     while len(present) < len(names):
         poller.poll(int(_RETRY * 1000))
-        door.answer(hub.port, token)
+        door.answer(hub.port)
         for rank, message in hub.receive(0):
             with suppress(ValueError, TypeError):
                 size, theirs = json.loads(message)
