@@ -12,11 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import Plain, assert_alike_everywhere, assert_same, batches, loss_of, mlp, train, training_step
+from setups import CENTRAL_2, CONTRACT, MIRRORED_3, ONE_DEVICE, TWO_HOSTS_2X2
 from torch import nn
 
 import shoal
 from shoal.checkpoint import schedule, tensor_files
 from shoal.plain_data import Rows
+from shoal.testing import strategies
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -40,6 +42,7 @@ def round_trip(strategy, directory, saved, fresh):
     return fresh
 
 
+@strategies(CONTRACT)
 def test_a_resumed_job_is_bit_identical(strategy, tmp_path):
     def carry_on(objects):
         def noisy_loss(model, batch):
@@ -60,11 +63,11 @@ def test_a_resumed_job_is_bit_identical(strategy, tmp_path):
     assert_alike_everywhere(strategy, second["model"])
 
 
-@pytest.mark.parametrize(("before", "after"), [("mirrored_3", "default"), ("default", "central_2")])
-def test_it_moves_between_strategies(strategies, before, after, tmp_path):
+@pytest.mark.parametrize(("before", "after"), [(MIRRORED_3, ONE_DEVICE), (ONE_DEVICE, CENTRAL_2)])
+def test_it_moves_between_strategies(before, after, tmp_path):
     reference = job(shoal.get_strategy(), 0)
     train(Plain(), training_step(reference["model"], reference["optimizer"]), batches() * 2)
-    for seed, strategy in enumerate(map(strategies, (before, after))):
+    for seed, strategy in enumerate((before, after)):
         objects = job(strategy, seed)
         with shoal.Checkpoint(strategy, tmp_path, **objects) as checkpoint:
             checkpoint.restore()
@@ -73,9 +76,10 @@ def test_it_moves_between_strategies(strategies, before, after, tmp_path):
     assert_same([objects["model"], objects["optimizer"]], [reference["model"], reference["optimizer"]])
 
 
+@strategies(MIRRORED_3, TWO_HOSTS_2X2)
 @pytest.mark.parametrize("defers", [False, True])
 @pytest.mark.parametrize("restores_in", ["a new model", "the same model"])
-def test_a_save_during_accumulation_keeps_the_gradients(three, defers, restores_in, tmp_path):
+def test_a_save_during_accumulation_keeps_the_gradients(strategy, defers, restores_in, tmp_path):
     def accumulate(strategy, model, data, defers=False):
         def step(batch):
             with shoal.no_sync() if defers else torch.enable_grad():
@@ -87,15 +91,15 @@ def test_a_save_during_accumulation_keeps_the_gradients(three, defers, restores_
 
     model, data = mlp(), batches()
     expected = accumulate(Plain(), copy.deepcopy(model), data)
-    accumulate(three, model, data[:2], defers)
-    shoal.Checkpoint(three, tmp_path, model=model).save(2)
+    accumulate(strategy, model, data[:2], defers)
+    shoal.Checkpoint(strategy, tmp_path, model=model).save(2)
     if restores_in == "a new model":
-        assert_same(accumulate(three, model, data[2:]), expected)
+        assert_same(accumulate(strategy, model, data[2:]), expected)
         model = mlp()
     else:
-        accumulate(three, model, data[:1], defers)
-    shoal.Checkpoint(three, tmp_path, model=model).restore()
-    assert_same(accumulate(three, model, data[2:]), expected)
+        accumulate(strategy, model, data[:1], defers)
+    shoal.Checkpoint(strategy, tmp_path, model=model).restore()
+    assert_same(accumulate(strategy, model, data[2:]), expected)
 
 
 def test_sparse_absent_and_unowned_gradients(one, tmp_path):
@@ -249,6 +253,8 @@ def test_a_table_is_never_whole(one, tmp_path, monkeypatch):
         assert isinstance(rows, Rows)
         assert_same(rows.read(6990, 21_010), table.read(6990, 21_010), **EXACT)
         assert_same(safetensors.torch.load_file(f"{stored.path}/state.safetensors")["table"], table.read(0, 30_000))
+        mapped = rows.mapped()
+    assert_same(mapped, table.read(0, 30_000), **EXACT)
 
 
 def test_an_evaluator_restores_some_objects_of_a_given_step(one, tmp_path):

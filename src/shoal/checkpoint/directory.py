@@ -128,7 +128,7 @@ class Directory:
         self._kept = set(kept)
         for folder in older:
             is_evidence = folder in damaged and (folder > kept[0] or len(kept) != keep)
-            if not (folder in kept or folder in spared or is_evidence):
+            if not (folder in self._kept or folder in spared or is_evidence):
                 self.remove(folder)
 
     @contextmanager

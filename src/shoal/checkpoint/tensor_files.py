@@ -6,6 +6,7 @@ will do for a table that no process can hold, so the header is written and read 
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from typing import IO, Any, final
@@ -101,12 +102,14 @@ def open_tensors(file: IO[bytes]) -> Tensors:
         if (true_dtype := metadata.get(f"dtype of {name}")) is not None:
             dtype, shape = DTYPES[true_dtype], shape[:-1]
         found = file, 8 + length + start, torch.Size(shape), dtype
-        tensors[name] = _FileRows(*found) if stop - start > _READ_AT_ONCE else _read(*found)
+        tensors[name] = FileRows(*found) if stop - start > _READ_AT_ONCE else _read(*found)
     return tensors
 
 
 @final
-class _FileRows(Rows):
+class FileRows(Rows):
+    """A tensor in an open file."""
+
     def __init__(self, file: IO[bytes], offset: int, shape: torch.Size, dtype: torch.dtype) -> None:
         self._file, self._offset, self.shape, self.dtype = file, offset, shape, dtype
 
@@ -114,6 +117,13 @@ class _FileRows(Rows):
         rows, row = range(self.shape[0])[start:stop], self.shape[1:]
         offset = self._offset + rows.start * row.numel() * self.dtype.itemsize
         return _read(self._file, offset, torch.Size((len(rows), *row)), self.dtype)
+
+    def mapped(self) -> torch.Tensor:
+        """The whole tensor, whose pages are read as they are used. It outlives the file, and writes stay private."""
+        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(memory, dtype=self.dtype, count=self.shape.numel(), offset=self._offset).view(
+            self.shape
+        )
 
 
 def _read(file: IO[bytes], offset: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
