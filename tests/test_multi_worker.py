@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import shoal
+from shoal.collectives.group import Group
 from shoal.runtime.network import hosts
 from shoal.testing import MultiProcessRunner, point
 
@@ -146,8 +147,11 @@ def test_disagreements_are_errors_on_every_task():
         strategy.run(count_alike)
         with pytest.raises(shoal.MismatchError, match=r"changed `outputs.*` differently"):
             strategy.run(lambda: outputs.append(torch.rand(())))
-        with pytest.raises(shoal.MismatchError, match=r"different models.* on the chief, and"):
+        with pytest.raises(shoal.MismatchError, match=r"the chief has \w+ \(torch.float32, \(1,.* task 1 has"):
             strategy.run(lambda: model)
+        heads = nn.ModuleDict({name: nn.Linear(1, 1) for name in ("ab", "ba")[rank()]})  # As from a set of strings.
+        with pytest.raises(shoal.MismatchError, match=r"the chief has (a\.\w+ .* has b|b\.\w+ .* has a)"):
+            strategy.run(lambda: heads)
         with pytest.raises(shoal.MismatchError, match=r"worker 0 reached strategy.reduce.*\n.*worker 1 reached .*run"):
             strategy.reduce("sum", 1) if strategy.is_chief else strategy.run(print)
         return strategy.reduce("sum", count[0])
@@ -172,6 +176,26 @@ def test_exception_reaches_tasks_that_are_busy(apart):
         return strategy.reduce("sum", 1)
 
     assert on_tasks(task, 3) == [3, 3, 3]
+
+
+def test_interruption_as_buckets_begin_is_no_hang():
+    def task():
+        strategy, model = join(apart=True, bytes_per_pack=2000), mlp()
+        step, meet = training_step(model, torch.optim.SGD(model.parameters())), Group.meet
+        train(strategy, step, batches([4] * 3))
+
+        def interrupted(group, call, *args):
+            if call.startswith("the start of backward") and rank():
+                signal.raise_signal(signal.SIGINT)
+            return meet(group, call, *args)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(Group, "meet", interrupted)
+            train(strategy, step, batches([4]))
+        return train(strategy, step, batches([4]))
+
+    first, second = on_tasks(task)
+    assert first == second
 
 
 def lost_in_training(apart, workers=0):

@@ -158,6 +158,8 @@ class Group(ABC):
     def fail(self) -> None:
         """Ends the step on every replica, at its next meeting. Only one replica need call this."""
         if self._failure is None:
+            if self.before_meeting is not None:
+                self.before_meeting()
             self._failure = Aborted()
             self._swap(_FAILED)
 

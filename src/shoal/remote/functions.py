@@ -71,6 +71,10 @@ class RemoteCall:
             raise error
         return result
 
+    def send_sigterm(self) -> None:
+        """Warns the function's process, as a scheduler would. It has no effect unless the function has asked for it."""
+        self._link.send(b"")
+
     def close(self) -> None:
         """Kills the function if it is still running."""
         self._link.close()
@@ -95,7 +99,10 @@ class _Runner(Service):
         self._channel = Channel(self._process.calls)
 
     def handle(self, message: Message) -> None:
-        self._channel.send(Kind.DATA, message.body)
+        if message.body:
+            self._channel.send(Kind.DATA, message.body)
+        else:
+            self._process.send_sigterm()
 
     def tick(self) -> None:
         if self._has_ended:

@@ -75,6 +75,10 @@ class HelperProcess:
         """Asks the helper to stop the step that it is running."""
         self._process.send_signal(ABORT_SIGNAL)
 
+    def send_sigterm(self) -> None:
+        """A helper ignores it, unless its program has set a handler."""
+        self._process.send_signal(signal.SIGTERM)
+
     @property
     def has_ended(self) -> bool:
         """Whether the process has gone."""

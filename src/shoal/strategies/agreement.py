@@ -57,12 +57,14 @@ class Agreement:
         return any((node := self._graph.find_id(id(part))) and node.handle in self._edited for part in parts)
 
     def _follow_chief(self, state: list[tuple[str, torch.Tensor]], positions: list[int]) -> bool:
-        layouts = [f"{tensor.dtype} {tuple(tensor.shape)} {tensor.stride()}" for _, tensor in state]
+        layouts = [
+            f"{name.partition('.')[2]} ({t.dtype}, {tuple(t.shape)}, {t.stride()})".lstrip() for name, t in state
+        ]
         digests = [memory.digest(state[position][1]) for position in positions if position < len(state)]
         said = self._tasks.exchange(_RUN, [layouts, digests])
         for rank, (theirs, _) in enumerate(said):
             if theirs != said[0][0]:
-                raise MismatchError(_explain_difference(state, said[0][0], theirs, rank))
+                raise MismatchError(_explain_difference(said[0][0], theirs, rank))
         all_digests = zip(positions, *(digests for _, digests in said), strict=True)
         differing = [state[position][1] for position, *each in all_digests if len(set(each)) > 1]
         for tensor in differing:
@@ -80,17 +82,17 @@ def _state_in(inventory: Inventory) -> list[tuple[str, torch.Tensor]]:
     for optimizer in objects(inventory.optimizers):
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             entry: dict[Any, Any] = dict.get(optimizer.state, weight, {})
-            state += [(f"the optimizer's {key}", entry[key]) for key in sorted(entry, key=str)]
+            state += [(f".optimizer state {key}", entry[key]) for key in sorted(entry, key=str)]
     return [(name, value) for name, value in state if isinstance(value, torch.Tensor) and memory.is_ordinary(value)]
 
 
-def _explain_difference(state: list[tuple[str, Any]], chiefs: list[str], theirs: list[str], rank: int) -> str:
+def _explain_difference(chiefs: list[str], theirs: list[str], rank: int) -> str:
     pairs = enumerate(zip(chiefs, theirs, strict=False))
     position = next((position for position, (left, right) in pairs if left != right), None)
-    if position is None or position >= len(state):
+    if position is None:
         what = f"the chief's has {len(chiefs)} weights, buffers and tensors of state, and task {rank}'s {len(theirs)}"
     else:
-        what = f"`{state[position][0]}` is {chiefs[position]} on the chief, and {theirs[position]} on task {rank}"
+        what = f"the chief has {chiefs[position]} where task {rank} has {theirs[position]}"
     return (
         f"The tasks' steps refer to different models or optimizers: {what}. "
         "Build them, and load their state, in the same way on every task."

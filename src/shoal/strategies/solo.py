@@ -1,9 +1,11 @@
 """Runs steps on a client's only replica, in its own process."""
 
+import gc
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ class SoloDriver:
         self._device = device
         self._group = SoloGroup(device)
         self._streams = Streams(0, device)
-        self._seen_code: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def context(self, strategy: Strategy) -> ReplicaContext:
         """The replica's context."""
@@ -38,7 +40,7 @@ class SoloDriver:
         try:
             self._streams.start(strategy._seeds.next())
             scope.set_replica(self.context(strategy))
-            with self._adopting(strategy, fn):
+            with self._adopting(strategy, fn, [*args, *kwargs.values()]):
                 return detached(strategy._call_step(fn, args, kwargs), copy=False)
         finally:
             scope.set_replica(None)
@@ -47,15 +49,32 @@ class SoloDriver:
     def close(self) -> None:
         """There is nothing to end."""
 
-    def _adopting(self, strategy: Strategy, fn: Callable[..., Any]) -> Any:
+    def _adopting(self, strategy: Strategy, fn: Callable[..., Any], arguments: list[Any]) -> Any:
+        """Watching each module's call is slow, so it is done only when a step has new code or a new model."""
         if self._device.type == "cpu":
             return nullcontext()
         make_current(self._device)
-        code = getattr(fn, "__code__", type(fn))
-        if code in self._seen_code:
+        if all(map(self._seen.__contains__, found := list(_code_and_models([fn, *arguments])))):
             return nullcontext()
-        self._seen_code.add(code)
+        self._seen.update(found)
         return strategy._placement.adopting()
+
+
+def _code_and_models(values: Iterable[Any], depth: int = 3) -> Iterator[object]:
+    for value in values:
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            yield value
+        elif depth and type(value) in (FunctionType, MethodType, partial):
+            yield getattr(value, "__code__", partial)
+            yield from _code_and_models(_referred_to_by(value), depth - 1)
+
+
+def _referred_to_by(fn: Any) -> list[Any]:
+    if type(fn) is partial:
+        return [fn.func, *fn.args, *fn.keywords.values()]
+    if type(fn) is MethodType:
+        return [fn.__func__, fn.__self__, *getattr(fn.__self__, "__dict__", {}).values()]
+    return [*gc.get_referents(*(fn.__closure__ or ())), *map(fn.__globals__.get, fn.__code__.co_names)]
 
 
 def _merge(strategy: Strategy, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -43,8 +43,10 @@ class Overlap:
         self._finishes: list[tuple[Callable[[], None], Pack]] = []
         order, is_steady = _orders.get(self._line, ([], False))
         note = array("I", order if is_steady and group.rank == 0 else ()).tobytes()
-        order = array("I", group.meet(f"the start of backward() with {len(weights)} weights", note)[0]).tolist()
-        self._unsent = list(_buckets(order, weights, group.bucket or 0))[::-1]
+        with shield:  # Once they have met, the others count on every bucket, even from a step that is interrupted.
+            order = array("I", group.meet(f"the start of backward() with {len(weights)} weights", note)[0]).tolist()
+            self._unsent = list(_buckets(order, weights, group.bucket or 0))[::-1]
+            group.before_meeting = self._finish
 
     @contextmanager
     def sending(self) -> Iterator[None]:
@@ -53,7 +55,6 @@ class Overlap:
         nodes = [get_gradient_edge(weight).node for weight in self._weights]
         hooks = [node.register_hook(partial(self._on_gradient, position)) for position, node in enumerate(nodes)]
         RemovableHandle.next_id = first_id  # The count is one of the settings that helpers are sent.
-        self._group.before_meeting = self._finish
         try:
             yield
             _orders[self._line] = list(self._arrived), self._arrived.keys() == set(_orders.get(self._line, [()])[0])
