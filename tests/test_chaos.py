@@ -4,6 +4,7 @@
 """
 
 import itertools
+import os
 import random
 import signal
 import statistics
@@ -20,6 +21,9 @@ from plain import assert_same, batches, loss_of, mlp
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+from shoal.collectives.star import Star
+from shoal.collectives.wiring import ClusterWiring
+from shoal.runtime.network import hosts
 from shoal.testing import MultiProcessRunner, point
 
 FAULTS_PER_JOB, STEPS_PER_LIFE, SAVE_EVERY = 5, 10, 3
@@ -28,7 +32,12 @@ TIMEOUT = 3
 PHASES = "start-up", "recovery", "backward", "save", "between steps"
 
 
-def job(where, replicas):
+def place_tasks(on_one_host):
+    if not on_one_host:
+        hosts.host_identity = lambda: os.environ["TF_CONFIG"]
+
+
+def job(where, replicas, on_one_host):
     """Every kind of state matters here: momentum, a schedule, dropout, batch statistics, order and half a gradient."""
     counters, phase = defaultdict(lambda: itertools.count(1)), "recovery"
 
@@ -41,6 +50,7 @@ def job(where, replicas):
 
     torch.manual_seed(0)
     random.seed(0)
+    place_tasks(on_one_host)
     point("start-up")
     strategy = shoal.MultiWorkerMirroredStrategy(devices=[f"cpu:{index}" for index in range(replicas)])
     with strategy.scope():
@@ -76,14 +86,14 @@ def job(where, replicas):
 
 
 @cache
-def undisturbed(workers, replicas):
+def undisturbed(workers, *layout):
     with tempfile.TemporaryDirectory() as where:
-        return MultiProcessRunner(job, {"worker": workers}, args=(where, replicas)).run()["worker 0"]
+        return MultiProcessRunner(job, {"worker": workers}, args=(where, *layout)).run()["worker 0"]
 
 
 def run_until(runner, phase, victim, draw):
-    if phase == "recovery":  # Only the chief has touched the directory by then. It opens a file a point.
-        runner.wait_for(f"recovery {draw.randint(1, 8)}", "worker 0")
+    if phase == "recovery":  # From the chief's lease, through each file, to the end of the lease.
+        runner.wait_for(f"recovery {draw.randint(1, 7)}", "worker 0")
     elif phase == "save":  # From the marker of a first save, through its commit, to the end of its clean-up.
         runner.wait_for(f"save {draw.randint(1, 16)}", "worker 0")
     elif phase == "backward":
@@ -136,9 +146,9 @@ def has_ended(process):
     return True
 
 
-def survive(faults, workers, replicas, draw, where):
+def survive(faults, draw, where, workers, *layout):
     """Runs one job through these faults, and gives the seconds that each took to end it."""
-    with MultiProcessRunner(job, {"worker": workers}, args=(where, replicas)) as runner:
+    with MultiProcessRunner(job, {"worker": workers}, args=(where, *layout)) as runner:
         runner.wait_for(f"backward {2 * SAVE_EVERY + 1}")  # There is a checkpoint to recover from.
         for task in runner.tasks:
             runner.freeze(task)
@@ -148,14 +158,39 @@ def survive(faults, workers, replicas, draw, where):
         runner.start()
         results = runner.join()
     for result in results.values():
-        assert_same(result, undisturbed(workers, replicas), rtol=0, atol=0)
+        assert_same(result, undisturbed(workers, *layout), rtol=0, atol=0)
     assert len(result[2]) == STEPS
     return times
 
 
 def test_a_sample(tmp_path):
     faults = [("save", "kill"), ("recovery", "kill"), ("backward", "freeze"), ("between steps", "kill")]
-    survive(faults, 2, 1, random.Random(0), tmp_path)
+    survive(faults, random.Random(0), tmp_path, 2, 1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["worker 0", "worker 1"])
+@pytest.mark.parametrize(
+    ("on_one_host", "at"),
+    [(True, "connect 1"), (True, "share_descriptor 1"), (False, "connect 1"), (False, "connect 2")],
+)
+def test_a_kill_while_the_tasks_are_connecting(victim, on_one_host, at):
+    def task():
+        def pause_at(cls, name):
+            method, calls = getattr(cls, name), itertools.count(1)
+            setattr(cls, name, lambda *args: point(f"{name} {next(calls)}") or method(*args))
+
+        pause_at(ClusterWiring, "connect")
+        pause_at(Star, "share_descriptor")
+        place_tasks(on_one_host)
+        shoal.MultiWorkerMirroredStrategy(devices=["cpu"]).run(lambda: None)
+
+    with MultiProcessRunner(task, {"worker": 2}, timeout=20) as runner:
+        runner.wait_for(at)
+        runner.kill(victim)
+        (survivor,) = (outcome for task, outcome in runner.wait().items() if task != victim)
+    assert type(survivor.error) is shoal.UnavailableError, survivor.output
+    assert victim in str(survivor.error)
 
 
 @pytest.fixture(scope="module")
@@ -174,5 +209,6 @@ def test_a_hundred_kills_and_freezes(seed, table, tmp_path):
     draw = random.Random(seed)
     workers, replicas = (2, 2) if seed % 10 == 9 else (2 + seed % 2, 1)
     faults = [(draw.choice(PHASES), draw.choice(["kill", "kill", "freeze"])) for _ in range(FAULTS_PER_JOB - 1)]
-    for phase, fault, seconds in survive([*faults, ("between steps", "pre-empt")], workers, replicas, draw, tmp_path):
+    faults.append(("between steps", "pre-empt"))
+    for phase, fault, seconds in survive(faults, draw, tmp_path, workers, replicas, seed % 3 != 2):
         table[fault, phase].append(seconds)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from shoal.checkpoint.checkpoint import Checkpoint
-from shoal.cli.bench.suites import Settings, Table
+from shoal.cli.bench.measuring import Settings, Table
 from shoal.cli.bench.workloads import loss_of, mlp
 from shoal.strategies.mirrored import MirroredStrategy
 
