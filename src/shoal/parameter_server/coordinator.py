@@ -24,6 +24,7 @@ class ClusterCoordinator(ClientOnly):
     _not_in_a_step = "A scheduled function cannot use the coordinator. Schedule functions from the script."
 
     def __init__(self, strategy: Any) -> None:
+        getattr(strategy, "_check_is_open", bool)()
         if not isinstance(getattr(strategy, "_driver", None), Driver):
             raise TypeError(f"A ClusterCoordinator needs a ParameterServerStrategy, and got {strategy!r}.")
         self.strategy = strategy

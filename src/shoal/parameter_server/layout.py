@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, final
 
 import torch
 
+from shoal import torch_internals
 from shoal.plain_data import Rows
 
 LAYOUT = "_shoal_layout"
@@ -41,7 +42,7 @@ class Layout(NamedTuple):
             return (tensor,)
         if not tensor.is_sparse:
             return [tensor[shard.start : shard.stop] for shard in self.shards]
-        tensor, parts = tensor.coalesce(), []
+        tensor, parts = coalesced(tensor), []
         for shard, span in self.spans(tensor.indices()[0]):
             indices = tensor.indices()[:, span].clone()
             indices[0] -= shard.start
@@ -69,6 +70,13 @@ class Layout(NamedTuple):
 def sparse(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A sparse tensor whose indices are known to be sorted, distinct and in range."""
     return torch.sparse_coo_tensor(indices, values, tuple(shape), is_coalesced=True, check_invariants=False)
+
+
+def coalesced(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.coalesce()`. Autograd drops the flag of a gradient that is so already, and checking beats sorting."""
+    indices, values = torch_internals.sparse_parts(tensor)
+    is_sorted = len(indices) == 1 and bool((indices[0, 1:] > indices[0, :-1]).all())
+    return sparse(indices, values, tensor.shape) if is_sorted else tensor.coalesce()
 
 
 def has_rows(state: Any, weight: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from shoal import nest, torch_internals
-from shoal.parameter_server.layout import has_rows, layout_of
+from shoal.parameter_server.layout import coalesced, has_rows, layout_of
 from shoal.parameter_server.servers import Servers
 from shoal.parameter_server.shards import Operation
 from shoal.parameter_server.store import copies
@@ -127,7 +127,7 @@ def _send_gradients(optimizer: Optimizer) -> None:
 
 
 def _parts_of(gradient: torch.Tensor) -> tuple[Any, ...]:
-    gradient = gradient.coalesce()
+    gradient = gradient if gradient.is_coalesced() else coalesced(gradient)
     return gradient.indices(), gradient.values(), tuple(gradient.shape)
 
 

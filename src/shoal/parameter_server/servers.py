@@ -11,8 +11,6 @@ from shoal.errors import UnavailableError
 from shoal.parameter_server.shards import NotRestoredError, Operation, Shards
 from shoal.remote import values
 from shoal.remote.link import Link
-from shoal.runtime.devices import CPU
-from shoal.runtime.mirror.pickling import Encoder
 
 COORDINATOR = 0
 """Its session. Each connection to a worker has another."""
@@ -47,7 +45,6 @@ class Servers:
         """`timeout` is how long it waits for a server to come up."""
         self.job, self._session, self._timeout = job, session, timeout
         self._links: dict[int, tuple[Link, str]] = {}
-        self._encoder = Encoder(CPU)
         self.is_cut_off = False
         """A server has been out of reach, or has refused this session."""
         self.lock = threading.RLock()
@@ -62,7 +59,7 @@ class Servers:
         try:
             links = {server: self._open(server, waits_for_return) for server in requests}
             for server, link in links.items():
-                link.send(*values.encode(self._encoder, requests[server]))
+                link.send(*values.encode(requests[server]))
             for server, link in links.items():
                 try:
                     results[server] = values.decode(link.receive())

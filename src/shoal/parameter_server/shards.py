@@ -6,21 +6,23 @@ whether any server had committed, and has the others *settle* what they have sta
 """
 
 import itertools
+import math
 import pickle
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, final
 
+import numpy as np
 import torch
 
 from shoal import nest, torch_internals
 from shoal.errors import UnavailableError
-from shoal.parameter_server.layout import has_rows, sparse
+from shoal.parameter_server.layout import has_rows
+from shoal.parameter_server.stepping import Group, run_optimizer
 from shoal.remote import values
 from shoal.remote.server import Announcement, Peer, Service, Worker, extend_search_path
 from shoal.remote.wire import Message
-from shoal.runtime.devices import CPU
-from shoal.runtime.mirror.pickling import Encoder
+from shoal.runtime.memory import bytes_as_tensor
 from shoal.runtime.tuning import Heap
 
 IN_FLIGHT = 2
@@ -96,42 +98,11 @@ class _Job:
         else:
             tensor.copy_(torch.where(old.isfinite(), tensor + (new - old), new))
 
-    def step(self, key: str, groups: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-        """Runs an optimizer, given each group's options and gradients."""
-        optimizer, states = self.find(self.optimizers, key), self.states[key]
-        is_stock = type(optimizer).__module__.startswith("torch.optim.")
-        optimizer.param_groups, optimizer.state = [], defaultdict(dict)
+    def step(self, key: str, groups: list[Group]) -> None:
+        """Runs an optimizer."""
+        optimizer = self.find(self.optimizers, key)
         weights = {shard: self.changing(shard) for _, gradients in groups for shard in gradients}
-        for options, gradients in groups:
-            for shard, gradient in gradients.items():
-                gradient = sparse(*gradient) if type(gradient) is tuple else gradient
-                weights[shard].grad = gradient if is_stock else gradient.clone()  # Another might keep it.
-                optimizer.state[weights[shard]] = states.get(shard, {})
-            members = [weights[shard] for shard in gradients]
-            fused = {"fused": True} if _can_fuse(optimizer, options, members) else {}
-            optimizer.param_groups.append({**options, **fused, "params": members})
-        try:
-            torch_internals.step_without_hooks(optimizer)
-        finally:
-            for shard, weight in weights.items():
-                weight.grad, states[shard] = None, optimizer.state[weight]
-        if not is_stock and any(map(_has_changed, optimizer.param_groups, (options for options, _ in groups))):
-            raise TypeError(
-                f"{type(optimizer).__name__} changes its param_groups as it steps, and a parameter server gets those "
-                "afresh with each update. Keep such values in optimizer.state."
-            )
-
-
-def _can_fuse(optimizer: Any, options: dict[str, Any], weights: list[Any]) -> bool:
-    return (
-        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        and options["fused"] is options["foreach"] is None
-        and all(weight.dtype is torch.float32 and not weight.grad.is_sparse for weight in weights)
-    )
-
-
-def _has_changed(group: dict[str, Any], options: dict[str, Any]) -> bool:
-    return any(value is not options.get(name) for name, value in group.items() if name != "params")
+        run_optimizer(optimizer, groups, weights, self.states[key])
 
 
 @final
@@ -142,13 +113,13 @@ class Shards(Service):
         jobs = (service.job for service in peer.server.services() if type(service) is Shards)
         self.job: _Job = next((job for job in jobs if job.token == token), None) or _Job(token, peer.server.name)
         self._peer, self._ledger = peer, self.job.ledgers[session]
-        self._encoder, self._heap = Encoder(CPU), Heap()
+        self._heap = Heap()
 
     def handle(self, message: Message) -> None:
         if self._ledger.is_fenced:
             raise UnavailableError("This worker was given up for lost.")
         results = [getattr(self, name)(*arguments) for name, *arguments in values.decode(message)]
-        self._peer.send(*values.encode(self._encoder, results))
+        self._peer.send(*values.encode(results))
 
     def close(self) -> None:
         del self.job
@@ -192,7 +163,8 @@ class Shards(Service):
     def allocate(self, key: str, slot: Slot, shape: tuple[int, ...], fill: torch.Tensor) -> None:
         holder, name = self._holder(key, slot), slot[1] if slot else key
         holder.pop(name, None)
-        holder[name] = fill.expand(shape).clone(memory_format=torch.contiguous_format)
+        memory = np.empty(math.prod(shape) * fill.itemsize, np.uint8)  # NumPy asks for huge pages, which lookups need.
+        holder[name] = bytes_as_tensor(memory.data, fill.dtype, shape).fill_(fill)
 
     def write(self, key: str, slot: Slot, start: int, rows: torch.Tensor) -> None:
         self.read(key, slot, start, start + len(rows)).copy_(rows)

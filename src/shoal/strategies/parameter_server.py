@@ -15,6 +15,7 @@ from shoal.remote.server import Server
 from shoal.runtime.devices import CPU, accelerators
 from shoal.strategies.base import Strategy
 from shoal.strategies.on_worker import StrategyOnWorker
+from shoal.strategies.solo import SoloDriver
 from shoal.values.enums import ReduceOp
 
 
@@ -55,8 +56,10 @@ class ParameterServerStrategy(Strategy):
         _check_options(cluster_resolver, variable_partitioner, num_workers, num_ps, max_staleness)
         resolver = self._cluster_resolver = cluster_resolver or find_resolver()
         task = resolver.task()
-        if task.type == "evaluator":
-            raise ValueError("An evaluator takes no part in training. Give it another strategy, and the checkpoints.")
+        self._is_evaluator = task.type == "evaluator"
+        if self._is_evaluator:  # It runs the same script, and must get as far as its own part.
+            self._drive_with(SoloDriver(CPU))
+            return
         if not task.is_chief:
             Server(resolver).serve_one_job()
             sys.exit(0)
@@ -77,6 +80,11 @@ class ParameterServerStrategy(Strategy):
 
     def __repr__(self) -> str:
         return f"ParameterServerStrategy({getattr(self, '_description', '')})"
+
+    def _check_is_open(self) -> None:
+        if self._is_evaluator:
+            raise RuntimeError("An evaluator takes no part in training. Give it another strategy, and the checkpoints.")
+        super()._check_is_open()
 
     def _state_of(self, obj: Any) -> Any:
         return states.state_of(self._driver.home, obj)
