@@ -146,6 +146,25 @@ def test_a_scheduler_and_other_changes_reach_each_call_as_they_were(strategy, co
     assert_close(stored[0].state_dict(), plain[0].state_dict())
 
 
+@pytest.mark.parametrize("combine", ["SequentialLR", "ChainedScheduler"])
+def test_a_function_may_step_its_scheduler(strategy, coordinator, combine):
+    def build():
+        model, [optimizer] = with_optimizer(mlp, optim.SGD, lr=0.5)()
+        parts = [optim.lr_scheduler.LinearLR(optimizer), optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+        arguments = (optimizer, parts, [3]) if combine == "SequentialLR" else (parts,)
+        return model, [optimizer], getattr(optim.lr_scheduler, combine)(*arguments)
+
+    def fn(model, optimizers, scheduler, batch):
+        loss = step(model, optimizers, batch)
+        scheduler.step()
+        return loss
+
+    plain, stored = train_both(coordinator, build, batches := dense_batches(), fn)
+    for batch in batches:
+        assert stored[2].state_dict() == plain[2].state_dict()
+        assert_close(strategy.run(fn, (*stored, batch)), fn(*plain, batch))
+
+
 def test_several_updates_in_a_call_with_buffers_clipping_and_writes_by_hand(coordinator):
     class Centred(nn.Module):
         def __init__(self):

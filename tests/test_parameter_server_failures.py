@@ -89,6 +89,26 @@ def test_each_update_is_applied_once_and_whole_wherever_its_worker_dies(shared_m
         assert runner.join() == {"chief 0": (12, 12), "worker 0": None, "ps 0": None, "ps 1": None}
 
 
+def test_every_worker_follows_a_scheduler_that_the_function_steps():
+    def script():
+        coordinator, ledger = start(max_staleness=0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(ledger.optimizer, 0.5)
+
+        def step():
+            point(f"step {scheduler.last_epoch}")
+            rate = ledger.optimizer.param_groups[0]["lr"]
+            scheduler.step()
+            return rate
+
+        with coordinator.strategy:
+            return coordinator.fetch([coordinator.schedule(step) for _ in range(4)]), scheduler.get_last_lr()
+
+    with cluster(script) as runner:
+        runner.kill("worker 0", at="step 2")
+        runner.start("worker 0")
+        assert runner.join()["chief 0"] == ([1, 0.5, 0.25, 0.125], [0.0625])
+
+
 def train_until(stop):
     coordinator, ledger = start()
     scheduled = 0

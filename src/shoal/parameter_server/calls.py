@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, final
 
 from shoal.parameter_server.journal import Snapshot
+from shoal.parameter_server.schedulers import Tally
 from shoal.parameter_server.servers import Job
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.runtime.output import Backlog
@@ -69,7 +70,7 @@ class Calls:
         self._job, self._added, self._unfinished, self._bytes = job, 0, 0, 0
         self._error: BaseException | None = None
         self._awaited: list[Callable[[], object]] = []
-        self._output = Backlog()
+        self._output, self.tally = Backlog(), Tally()
 
     # For the script
 
@@ -98,6 +99,8 @@ class Calls:
                 self.lock.wait_for(condition)
             finally:
                 self._awaited.remove(condition)
+            if not self._unfinished:
+                self.tally.settle()
             self._output.show()
 
     def drain(self) -> None:
@@ -132,7 +135,13 @@ class Calls:
         with self.lock:
             put(call) if call.generation == self.generation else self.cancel(call)
 
-    def end(self, call: Call, result: Any = None, error: BaseException | None = None) -> None:
+    def succeed(self, call: Call, result: Any, scheduler_steps: list[int]) -> None:
+        with self.lock:
+            for scheduler, steps in zip(call.snapshot.schedulers, scheduler_steps, strict=True):
+                self.tally.owed[scheduler] += steps
+            self._end(call, result)
+
+    def _end(self, call: Call, result: Any = None, error: BaseException | None = None) -> None:
         with self.lock:
             call.value._result, call.value._error, call.value._has_ended = result, error, True
             self._unfinished, self._bytes = self._unfinished - 1, self._bytes - len(call.snapshot.payload)
@@ -147,12 +156,12 @@ class Calls:
                     self.cancel(self.queue.popleft())
             for call in failed:
                 call.snapshot.era.is_over = True  # A worker's copies may be in any state.
-                self.end(call, error=error)
+                self._end(call, error=error)
 
     def cancel(self, call: Call) -> None:
         error = CancelledError("The function was cancelled, because an earlier one had failed. Schedule it again.")
         error.__cause__ = self._error
-        self.end(call, error=error)
+        self._end(call, error=error)
 
     def show(self, record: bytes) -> None:
         with self.lock:

@@ -24,7 +24,8 @@ class ClusterCoordinator(ClientOnly):
     _not_in_a_step = "A scheduled function cannot use the coordinator. Schedule functions from the script."
 
     def __init__(self, strategy: Any) -> None:
-        getattr(strategy, "_check_is_open", bool)()
+        if hasattr(strategy, "_check_is_open"):
+            strategy._check_is_open()
         if not isinstance(getattr(strategy, "_driver", None), Driver):
             raise TypeError(f"A ClusterCoordinator needs a ParameterServerStrategy, and got {strategy!r}.")
         self.strategy = strategy
@@ -52,7 +53,7 @@ class ClusterCoordinator(ClientOnly):
     def done(self) -> bool:
         """Whether every scheduled function has ended."""
         is_done = self._driver.calls.quiet_since() is not None
-        self._driver.calls.raise_error()
+        self.join() if is_done else self._driver.calls.raise_error()
         return is_done
 
     def fetch(self, value: Any) -> Any:

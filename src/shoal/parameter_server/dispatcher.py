@@ -19,6 +19,7 @@ from shoal.cluster.timeouts import startup_timeout
 from shoal.errors import UnavailableError
 from shoal.parameter_server.calls import Call, Calls
 from shoal.parameter_server.journal import Era, Order
+from shoal.parameter_server.schedulers import Tally
 from shoal.parameter_server.servers import COORDINATOR, Job, Servers
 from shoal.parameter_server.shards import IN_FLIGHT
 from shoal.parameter_server.worker import Assignment, Outcome, Session
@@ -47,8 +48,8 @@ class _Connection:
         self._era: Era | None = None
         self._position = 0
 
-    def send(self, call: Call) -> None:
-        era, position, payload, _ = call.snapshot
+    def send(self, call: Call, tally: Tally) -> None:
+        era, position, payload, _, schedulers = call.snapshot
         self.calls.append(call)
         if era is not self._era or position < self._position:
             self.link.send(bytes([Order.RESET]) + marshal.dumps(None))
@@ -56,8 +57,9 @@ class _Connection:
         for entry in era.entries[self._position : position]:
             self.link.wire.send_payload(Kind.DATA, entry)
         self._position = position
-        if call.committed:
-            self.link.send(bytes([Order.RESUME]) + marshal.dumps(dict(call.committed)))
+        if call.committed or schedulers:
+            owed = [tally.owed[scheduler] for scheduler in schedulers]
+            self.link.send(bytes([Order.RESUME]) + marshal.dumps((dict(call.committed), owed)))
         self.link.wire.send_payload(Kind.DATA, payload)
 
 
@@ -126,7 +128,7 @@ class Dispatcher:
             is_plenty = len(queue) >= self._calls.workers and self._max_staleness == math.inf
             if len(connection.calls) >= (IN_FLIGHT if is_plenty else 1) or not self._admit(queue[0], connections):
                 return
-            connection.send(queue.popleft())
+            connection.send(queue.popleft(), self._calls.tally)
 
     def _admit(self, call: Call, connections: list[_Connection]) -> bool:
         """Whether the call can start with no call, itself included, running beside more than `max_staleness`."""
@@ -159,7 +161,7 @@ class Dispatcher:
             value = call.snapshot.era.decode(reply._replace(body=reply.body[1:]))
         except Exception as error:
             outcome, value = Outcome.FAILED, error
-        return self._calls.end(call, value) if outcome == Outcome.DONE else self._calls.fail([call], value)
+        return self._calls.succeed(call, *value) if outcome == Outcome.DONE else self._calls.fail([call], value)
 
     def _lose(self, connection: _Connection, cause: Exception) -> None:
         """Settles what the worker had begun, and queues its calls again."""

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -91,7 +90,7 @@ class Driver:
             self._servers.ask({server: [] for server in range(len(cast.servers))})
         self.calls = Calls(job)
         self.home = Home(strategy, self._servers, Planner(len(cast.servers), partitioner), self.calls)
-        self._journal = Journal(self.home)
+        self._journal = Journal(self.home, self.calls.tally)
         self._dispatcher = Dispatcher(job, self.calls, cast.workers, cast.local_tasks, assign, max_staleness)
 
     def schedule(self, strategy: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> RemoteValue:
@@ -108,7 +107,7 @@ class Driver:
         self.calls.drain()
         self.calls.raise_error()
 
-    def leave(self, error: BaseException | None) -> None:
+    def leave(self, error: BaseException | None, *, will_resume: bool) -> None:
         """Ends the job. One that has failed leaves the tasks of a cluster waiting for a coordinator to resume it."""
         if os.getpid() != self._process:
             return
@@ -122,8 +121,7 @@ class Driver:
             workers = self._dispatcher.stop()
             with suppress(UnavailableError):  # What a lost server had raises that again when it is read.
                 self.home.bring_back()
-            is_preempted = isinstance(leaving := sys.exception(), SystemExit) and leaving.code
-            if error is None and not is_preempted and not self._cast.local_tasks:
+            if error is None and not will_resume and not self._cast.local_tasks:
                 servers = [(f"ps {index}", address) for index, address in enumerate(self._cast.servers)]
                 _end_job([(f"worker {index}", address) for index, address in workers] + servers)
 

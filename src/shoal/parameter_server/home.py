@@ -261,5 +261,5 @@ class Home(Store):
 
 def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """The module's own buffers that are part of its state. The others are caches, and each worker has its own."""
-    skipped = module._non_persistent_buffers_set
+    skipped = getattr(module, torch_internals.UNSAVED_BUFFERS)
     return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in skipped}

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import nest, torch_internals
 from shoal.parameter_server.datasets import keys_in_use
 from shoal.parameter_server.home import Home
+from shoal.parameter_server.schedulers import Tally, schedulers_in
 from shoal.remote import values
 from shoal.remote.server import search_path
 from shoal.remote.wire import Message, pack
@@ -43,7 +45,7 @@ class Order(IntEnum):
     RESET = 0
     ENTRY = 1
     RESUME = 2
-    """What earlier attempts at the next call have committed."""
+    """What earlier attempts at the next call have committed, and the steps that its schedulers owe."""
     CALL = 3
 
 
@@ -80,14 +82,15 @@ class Snapshot(NamedTuple):
     payload: memoryview
     roots: list[Node]
     """They keep known the classes that the result may be of."""
+    schedulers: list[LRScheduler]
 
 
 @final
 class Journal:
     """Only one thread at a time records."""
 
-    def __init__(self, home: Home) -> None:
-        self._home, self._in_use = home, threading.Lock()
+    def __init__(self, home: Home, tally: Tally) -> None:
+        self._home, self._tally, self._in_use = home, tally, threading.Lock()
         self._era: Era | None = None
         self._adopted: set[object] = set()
 
@@ -105,10 +108,11 @@ class Journal:
             reach = self._scan(era.sender, roots)
             self._add_entry(era, reach)
             cached = None if cache is None else [read for read in cache.values() if _is_in(read[0], era, reach)]
-            body, blobs = era.sender.encode((fn, args, kwargs, cached), reach)
+            described = list(map(self._tally.describe, schedulers := schedulers_in(reach)))
+            body, blobs = era.sender.encode((fn, args, kwargs, cached, described), reach)
             handles = [node.handle for node in reach.roots if node.is_sent]
             message = bytes([Order.CALL]) + marshal.dumps((head, handles, keys_in_use(), body))
-            return Snapshot(era, len(era.entries), pack(message, blobs), roots)
+            return Snapshot(era, len(era.entries), pack(message, blobs), roots, schedulers)
 
     def _scan(self, sender: Sender, roots: list[Node]) -> Reach:
         reach = sender.scan(roots)

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, final
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import nest, torch_internals
 from shoal.cluster.timeouts import heartbeat_timeout
@@ -17,6 +18,7 @@ from shoal.errors import UnavailableError
 from shoal.parameter_server.datasets import Inputs
 from shoal.parameter_server.journal import Order, local_objects
 from shoal.parameter_server.outpost import Holdings, Outpost
+from shoal.parameter_server.schedulers import Follower, can_follow
 from shoal.parameter_server.servers import Job, Servers
 from shoal.parameter_server.shards import Counts
 from shoal.parameter_server.store import copies
@@ -85,7 +87,7 @@ class Session(Service):
         self._servers = Servers(assignment.job, assignment.session, heartbeat_timeout())
         self._store = Outpost(self._servers, lambda: peer.server.is_next(peer))
         self._streams, self._heap, self._watcher = Streams(0, device), Heap(), _Watcher()
-        self._committed: Counts = {}
+        self._resumption: tuple[Counts, list[int]] = {}, []
         self._failed_generation = -1
         self._resources = ExitStack()
         self._resources.enter_context(forwarding_output(peer))
@@ -98,12 +100,12 @@ class Session(Service):
             raise UnavailableError(f"{self._assignment.name} has a newer connection.")
         if order == Order.CALL:
             outcome, (body, blobs) = self._attempt(message, *content)
-            self._committed = {}
+            self._resumption = {}, []
             sys.stdout.flush()
             sys.stderr.flush()
             self._peer.send(bytes([outcome]) + body, blobs)
         elif order == Order.RESUME:
-            self._committed = content
+            self._resumption = content
         elif order == Order.RESET:
             self._reset()
         elif self._loading_error is None:
@@ -123,7 +125,7 @@ class Session(Service):
         self._receiver = Receiver(local_objects(self._strategy, device), device)
         self._surroundings = Surroundings({"cpu"}, shares_host=False)
         self._holdings: dict[object, Holdings] = {}
-        self._loading_error = None
+        self._follower, self._loading_error = Follower(), None
 
     def _follow(
         self, entry: Message, settings: bytes | None, freed: list[int], paths: list[str], body: Any, blanks: Any
@@ -149,9 +151,13 @@ class Session(Service):
                 raise self._loading_error
             self._inputs.keep_only(keys)
             reach = self._receiver.reach(roots)
-            fn, args, kwargs, cached = self._receiver.decode(values.with_storages(message._replace(body=body)))
+            fn, args, kwargs, cached, schedulers = self._receiver.decode(
+                values.with_storages(message._replace(body=body))
+            )
+            committed, owed = self._resumption
+            self._follower.catch_up(schedulers, owed)
             with torch_internals.no_torch_function():
-                self._store.begin(call, self._committed, self._holdings_in(reach))
+                self._store.begin(call, committed, self._holdings_in(reach))
             scope.state.cached_reads = None if cached is None else {id(read[0]): read for read in cached}
             outcome, reply = Outcome.DONE, self._run(seeds, fn, args, kwargs)
             self._receiver.graph.walk(reach.roots, self._watcher)
@@ -169,7 +175,7 @@ class Session(Service):
             with self._surroundings.blocks():
                 result = nest.map_leaves(_value_of, fn(*args, **kwargs))
             try:
-                return self._receiver.encode(result)
+                return self._receiver.encode((result, self._follower.steps_taken()))
             except Exception as error:
                 raise TypeError(
                     f"The function's result cannot be sent to the coordinator: {error}. "
@@ -211,13 +217,12 @@ class _Watcher(Observer):
 
     def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
         target = node.get()
-        if node.is_new or not (node.scope is Scope.CAPTURED or is_metric(target)):
-            return
-        if (
-            id(target) in copies
-            or isinstance(target, torch.GradScaler)
-            or (type(node) is BindingNode and node.is_import)
-        ):
+        if isinstance(target, LRScheduler):  # Only those that the function itself refers to are kept in step.
+            is_harmless = can_follow(target) and node.scope is Scope.CAPTURED
+        else:
+            is_harmless = node.scope is not Scope.CAPTURED and not is_metric(target)
+            is_harmless |= isinstance(target, torch.GradScaler) or (type(node) is BindingNode and node.is_import)
+        if is_harmless or node.is_new or id(target) in copies:
             return
         raise RuntimeError(
             f"The function changed `{node.name}`, and only its own worker would see that. Return the value, keep it in "

@@ -18,7 +18,7 @@ from shoal.errors import UnavailableError
 from shoal.remote import keys
 from shoal.remote.wire import FRAME_LIMIT, Blobs, Kind, Message, Offer, Wire, receive_frames
 from shoal.runtime.shared_memory import has_anonymous_memory
-from shoal.runtime.waiting import TICK
+from shoal.runtime.waiting import TICK, waits
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -106,8 +106,9 @@ class Link:
 
     def receive(self) -> Message:
         """Waits for the service's next message, for as long as the server lives."""
-        while (message := self._next(0)) is None:
-            self.check()
+        with waits:
+            while (message := self._next(0)) is None:
+                self.check()
         return message
 
     def check(self) -> None:

@@ -1,6 +1,5 @@
 """A task that serves whoever has the job's key."""
 
-import ipaddress
 import logging
 import os
 import pickle
@@ -19,12 +18,14 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from shoal.cluster.discovery import find_resolver
 from shoal.cluster.resolvers import ClusterResolver
-from shoal.cluster.spec import Address
+from shoal.cluster.spec import Address, ClusterSpec
+from shoal.cluster.task import Task
 from shoal.cluster.timeouts import heartbeat_timeout, startup_timeout
 from shoal.errors import UnavailableError
 from shoal.remote import keys, values
 from shoal.remote.link import PYTHON, Link, events_of, new_socket
 from shoal.remote.wire import Blobs, Kind, Message, Wire, receive_frames
+from shoal.runtime.network.hosts import find_ip
 from shoal.runtime.waiting import TICK
 
 _TICKS_OF_PROBING = 10  # ZeroMQ reports a lost connection a moment before it forgets the client.
@@ -94,7 +95,8 @@ def end_job(peer: Peer) -> Service:
 class Server:
     """A task with no script, which is a worker or a parameter server for one job after another.
 
-    It runs whatever code a client with the job's key sends. It listens from the moment that it is built.
+    It runs whatever code a client with the job's key sends. It listens from the moment that it is built, at its
+    own address alone.
 
     Args:
         task: A cluster resolver, which says what address this task has, or else the address itself.
@@ -103,8 +105,9 @@ class Server:
 
     def __init__(self, task: ClusterResolver | Address | str | None = None) -> None:
         self.is_job_over = False
-        self.name, self.address, self._announce = _describe(task or find_resolver())
+        place, self.name, self.address = _describe(task or find_resolver())
         server, client = keys.key_pairs()
+        own, self._announce = self.address._replace(host=_own_ip(place, self.address.host)), _announcement(place)
         self._peers: dict[bytes, Peer] = {}
         self._next: list[memoryview] | None = None
         self._announcing: Link | None = None
@@ -116,7 +119,7 @@ class Server:
             authenticator.start()
             stack.callback(authenticator.stop)
             authenticator.configure_curve_callback("*", _OnlyKey(client.public))
-            self._socket = socket = stack.enter_context(new_socket(context, zmq.ROUTER, self.address))
+            self._socket = socket = stack.enter_context(new_socket(context, zmq.ROUTER, own))
             socket.curve_server, socket.curve_secretkey, socket.router_mandatory = True, server.secret, True
             socket.handshake_ivl, socket.linger = int(heartbeat_timeout() * 1000), 1000
             # This finds a client whose machine has gone. One that is only suspended keeps its job.
@@ -125,7 +128,7 @@ class Server:
             self._monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSALS)
             stack.callback(self._monitor.close, linger=0)
             stack.callback(socket.disable_monitor)
-            self._bind()
+            self._bind(own)
             self._resources = stack.pop_all()
 
     def join(self) -> None:
@@ -171,17 +174,14 @@ class Server:
         self._next = self._next or receive_frames(self._socket, zmq.NOBLOCK)
         return self._next is not None and self._peers.get(bytes(self._next[0])) is peer
 
-    def _bind(self) -> None:
-        host = "*"  # The address by which others know a task is often not one of its own.
-        with suppress(ValueError):
-            given = "127.0.0.1" if self.address.host == "localhost" else self.address.host
-            host = given if ipaddress.ip_address(given).is_loopback else host
+    def _bind(self, address: Address) -> None:
         try:
-            self._socket.bind(f"tcp://{Address(host, self.address.port)}")
+            self._socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
             raise OSError(
                 error.errno,
-                f"{self.name} cannot listen at {self.address}: {os.strerror(error.errno or 0)}. Free the port.",
+                f"{self.name} cannot listen at {address}: {os.strerror(error.errno or 0)}. Give it an address of its "
+                "own machine, and a port that nothing else is using.",
             ) from None
 
     def _serve(self, is_done: Callable[[], bool]) -> None:
@@ -267,24 +267,34 @@ class _OnlyKey(NamedTuple):
         return key == self.public
 
 
-def _describe(given: ClusterResolver | Address | str) -> tuple[str, Address, Callable[[], Link] | None]:
-    """A task's name and address, and for a worker, how it makes itself known."""
+def _describe(given: ClusterResolver | Address | str) -> tuple[Task, str, Address]:
     if not isinstance(given, ClusterResolver):
-        return f"the task at {given}", Address.parse(given), None
-    task = given.task()
-    if task.address is None:
+        return Task(ClusterSpec({})), f"the task at {given}", Address.parse(given)
+    if (task := given.task()).address is None:
         raise ValueError(
             "This process has no address to serve at. Set TF_CONFIG to a cluster that lists it, "
             "or give an address such as 'localhost:2222'."
         )
+    return task, task.name, task.address
+
+
+def _own_ip(task: Task, host: str) -> str:
+    deadline = time.monotonic() + startup_timeout()
+    while True:
+        try:
+            return find_ip(host, task)
+        except OSError as error:  # On Kubernetes a pod's name resolves only some time after it has started.
+            if time.monotonic() > deadline or not task.cluster:
+                raise OSError(f"The host {host!r} cannot be found: {error}. Check this task's address.") from None
+            time.sleep(1)
+
+
+def _announcement(task: Task) -> Callable[[], Link] | None:
+    """How a worker makes itself known."""
     first = task.cluster.address("ps", 0) if 0 in task.cluster.task_indices("ps") else None
-    if task.type != "worker" or first is None:
-        return task.name, task.address, None
-    return (
-        task.name,
-        task.address,
-        partial(Link, "ps 0", first, partial(Announcement, Worker(task.index, task.address))),
-    )
+    if task.type != "worker" or first is None or task.address is None:
+        return None
+    return partial(Link, "ps 0", first, partial(Announcement, Worker(task.index, task.address)))
 
 
 def search_path() -> list[str]:

@@ -53,5 +53,3 @@ def sendable(error: BaseException, dump: Callable[[Any], object]) -> BaseExcepti
     except Exception:
         return RuntimeError("".join(traceback.format_exception(error)))
     return error
-
-

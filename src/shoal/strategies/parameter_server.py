@@ -39,6 +39,7 @@ class ParameterServerStrategy(Strategy):
     """
 
     _stores_variables_once = True
+    _will_resume = False
     _driver: Driver
 
     def __init__(
@@ -70,7 +71,7 @@ class ParameterServerStrategy(Strategy):
         self._description = f"num_workers={cast.pipelines}, num_ps={len(cast.servers)}"
         on_worker = partial(StrategyOnWorker, self.loss_reduction)
         self._drive_with(Driver(self, cast, on_worker, variable_partitioner, max_staleness, shared_memory))
-        self._stay_until_closed(self._driver.leave)
+        self._stay_until_closed(self._leave)
 
     @contextmanager
     def scope(self) -> Iterator[Self]:
@@ -80,6 +81,10 @@ class ParameterServerStrategy(Strategy):
 
     def __repr__(self) -> str:
         return f"ParameterServerStrategy({getattr(self, '_description', '')})"
+
+    def _leave(self, error: BaseException | None) -> None:
+        has_bad_status = isinstance(leaving := sys.exception(), SystemExit) and bool(leaving.code)
+        self._driver.leave(error, will_resume=self._will_resume or has_bad_status)
 
     def _check_is_open(self) -> None:
         if self._is_evaluator:
