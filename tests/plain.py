@@ -45,6 +45,9 @@ class Plain:
 
     device = torch.device("cpu")
 
+    def shard(self, model, plan=None):
+        return model
+
     def distribute_dataset(self, data):
         return data
 
@@ -69,9 +72,24 @@ def assert_like_plain(strategy, script, **tolerance):
     torch.manual_seed(0)
     with strategy.scope():
         actual = script(strategy)
+    if splits_models(strategy):
+        actual = [strategy.state_dict(item) if hasattr(item, "state_dict") else item for item in actual]
+        expected = [item.state_dict() if hasattr(item, "state_dict") else item for item in expected]
     assert_same(actual, expected, **tolerance)
     for module in (item for item in actual if isinstance(item, nn.Module)):
         assert_alike_everywhere(strategy, module)
+
+
+def splits_models(strategy):
+    """Then the script has only its own piece of each weight that `strategy.shard` was given."""
+    return isinstance(strategy, shoal.MeshStrategy) and strategy.mesh.ndim > 1
+
+
+def gradients(strategy, model):
+    def read():
+        return [weight.grad for weight in model.parameters()]
+
+    return on_each(strategy, read)[0] if splits_models(strategy) else read()
 
 
 def assert_same(actual, expected, **tolerance):

@@ -48,6 +48,11 @@ TWO_HOSTS_2X2 = Combination("two_hosts_2x2", lambda: on_a_host_of_its_own(cpus(2
 on_one_gpu = partial(Combination, required_gpus=1)
 
 
+def mesh(device="cpu", **sizes):
+    name = "_".join(["mesh", *(f"{name}{size}" for name, size in sizes.items()), device])
+    return Combination(name, lambda: shoal.MeshStrategy(mesh=sizes, device=device), required_gpus=int(device == "gpu"))
+
+
 def slow(*choices):
     return combinations(*choices, marks=pytest.mark.slow)
 
@@ -75,5 +80,10 @@ GPUS = slow(
     "multi_worker_mirrored_2x1_gpu_noshare",
 )
 
-CONTRACT = [*LOCAL, *CLUSTERS, *GPUS]
+BATCH, SHARD, MODEL, SHARD_AND_MODEL = combinations("mesh_strategies")
+BATCH_AND_SHARD = mesh(batch=2, shard=2)
+MESHES_ON_A_GPU = slow(mesh("gpu", shard=2), mesh("gpu", shard=2, model=2))
+MESHES = [SHARD, *slow(BATCH, MODEL, SHARD_AND_MODEL, BATCH_AND_SHARD), *MESHES_ON_A_GPU]
+
+CONTRACT = [*LOCAL, *CLUSTERS, *MESHES, *GPUS]
 """Every synchronous strategy joins this list, and so passes the contract suite."""

@@ -1,12 +1,26 @@
 """Every synchronous strategy gives plain PyTorch's losses, weights and optimizer state."""
 
 import copy
+import re
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from plain import WIDTH, Plain, assert_like_plain, batches, loss_of, mlp, train, training_step
-from setups import CONTRACT, GLOO_TO_ONE_2, HIERARCHICAL_5, SUMMING_2
+from plain import (
+    WIDTH,
+    Plain,
+    assert_like_plain,
+    batches,
+    gradients,
+    loss_of,
+    mlp,
+    on_each,
+    splits_models,
+    train,
+    training_step,
+)
+from setups import CONTRACT, GLOO_TO_ONE_2, HIERARCHICAL_5, MIRRORED_2, SHARD, SUMMING_2, slow
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -28,24 +42,44 @@ OPTIMIZERS = {
 }
 
 
+MESH_FAULTS = {
+    r"by_rebinding": "An update that rebinds `.data` is lost.",
+    r"closure.*Adam": "A loss cannot have a term of the weights.",
+    r"SignDescent": "An optimizer's sharded scalar cannot be read.",
+    r"gradient_penalty": "A second backward pass finds the weights freed.",
+    r"recurrent": "Such layers cannot be sharded.",
+    r"differentiates": "`autograd.grad` does not reach a sharded weight.",
+}
+"""The tests that a mesh which splits models neither passes nor refuses by name."""
+
+
 @pytest.fixture(params=CONTRACT)
 def strategy(request):
+    for pattern, fault in MESH_FAULTS.items():
+        if splits_models(request.param) and re.search(pattern, request.node.name):
+            request.applymarker(pytest.mark.xfail(reason=fault, strict=True))
     return request.param
+
+
+def refused_if_sharded(strategy, message, applies=True):
+    if applies and splits_models(strategy):
+        return pytest.raises((TypeError, ValueError, RuntimeError), match=message)
+    return nullcontext()
 
 
 def standard(make_model=mlp, make_optimizer=optim.Adam, data=batches, loss=loss_of):
     def script(strategy):
-        model = make_model()
+        model = strategy.shard(make_model())
         optimizer = make_optimizer(model.parameters())
         losses = train(strategy, training_step(model, optimizer, loss), data())
-        return losses, model, optimizer, [weight.grad for weight in model.parameters()]
+        return losses, model, optimizer, gradients(strategy, model)
 
     return script
 
 
 def custom(make_step, make_optimizer=OPTIMIZERS["momentum"], make_model=mlp):
     def script(strategy):
-        model = make_model()
+        model = strategy.shard(make_model())
         optimizer = make_optimizer(model.parameters())
         return train(strategy, make_step(model, optimizer), batches()), model, optimizer
 
@@ -54,7 +88,8 @@ def custom(make_step, make_optimizer=OPTIMIZERS["momentum"], make_model=mlp):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(strategy, name):
-    assert_like_plain(strategy, standard(make_optimizer=OPTIMIZERS[name]))
+    with refused_if_sharded(strategy, "Adafactor needs whole weights", name == "Adafactor"):
+        assert_like_plain(strategy, standard(make_optimizer=OPTIMIZERS[name]))
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "momentum"])
@@ -65,7 +100,8 @@ def test_fused_kernels_in_float32(strategy, name):
 
 def test_muon(strategy):
     script = standard(make_optimizer=lambda weights: optim.Muon([w for w in weights if w.ndim == 2]))
-    assert_like_plain(strategy, script, rtol=1e-3, atol=1e-4)  # It works in bfloat16.
+    with refused_if_sharded(strategy, "Muon needs whole weights"):
+        assert_like_plain(strategy, script, rtol=1e-3, atol=1e-4)  # It works in bfloat16.
 
 
 @pytest.mark.parametrize(
@@ -83,7 +119,8 @@ def test_closure(strategy, make_optimizer):
 
         return lambda batch: optimizer.step(partial(closure, batch))
 
-    assert_like_plain(strategy, custom(make_step, make_optimizer))
+    with refused_if_sharded(strategy, "LBFGS needs whole weights", make_optimizer is not optim.Adam):
+        assert_like_plain(strategy, custom(make_step, make_optimizer))
 
 
 class SignDescent(optim.Optimizer):
@@ -111,7 +148,7 @@ def test_users_own_optimizer(strategy, make_optimizer):
 @pytest.mark.parametrize("is_in_step", [False, True])
 def test_parameter_groups_and_scheduler(strategy, is_in_step):
     def script(strategy):
-        model = mlp()
+        model = strategy.shard(mlp())
         optimizer = optim.AdamW([{"params": model[:2].parameters(), "lr": 0.1}, {"params": model[2:].parameters()}])
         scheduler = optim.lr_scheduler.LambdaLR(optimizer, [lambda n: 0.5**n, lambda n: 1 + n])
         update = training_step(model, optimizer)
@@ -166,7 +203,7 @@ def test_grad_scaler(strategy):
 @pytest.mark.parametrize("defers", [False, True], ids=["synchronised", "no_sync"])
 def test_accumulation_across_steps(strategy, defers):
     def script(strategy):
-        model = mlp()
+        model = strategy.shard(mlp())
         optimizer = optim.Adam(model.parameters())
 
         def step(batch, is_last):
@@ -181,7 +218,7 @@ def test_accumulation_across_steps(strategy, defers):
         for index, batch in enumerate(strategy.distribute_dataset(batches((5, 1, 8, 7, 2, 3)))):
             strategy.run(step, args=(batch, index % 3 == 2))
             if index % 3 == 2:
-                optimizer.zero_grad(set_to_none=index == 5)
+                optimizer.zero_grad(set_to_none=index == 5 or splits_models(strategy))
         return model, optimizer
 
     assert_like_plain(strategy, script)
@@ -206,7 +243,7 @@ def test_accumulation_within_a_step(strategy):
 
 def test_optimizer_steps_outside_run(strategy):
     def script(strategy):
-        model = mlp()
+        model = strategy.shard(mlp())
         optimizer = optim.Adam(model.parameters())
         for index, batch in enumerate(strategy.distribute_dataset(batches())):
             optimizer.zero_grad()
@@ -218,12 +255,13 @@ def test_optimizer_steps_outside_run(strategy):
                 strategy.run(optimizer.step)
         return model, optimizer
 
-    assert_like_plain(strategy, script)
+    with refused_if_sharded(strategy, "outside strategy.run"):
+        assert_like_plain(strategy, script)
 
 
 def test_two_optimizers(strategy):
     def script(strategy):
-        generator, critic = mlp(), nn.Sequential(nn.Linear(3, 5).double(), mlp())
+        generator, critic = map(strategy.shard, (mlp(), nn.Sequential(nn.Linear(3, 5).double(), mlp())))
         optimizers = optim.Adam(generator.parameters()), optim.RMSprop(critic.parameters(), lr=1e-3)
 
         def step(batch):
@@ -251,10 +289,7 @@ def through_data(weight):
 
 
 def through_numpy(weight):
-    if weight.is_cpu:
-        weight.detach().numpy()[...] -= 0.1 * weight.grad.numpy()
-    else:  # NumPy cannot reach a GPU, but another library can.
-        torch.from_dlpack(weight.detach()).sub_(0.1 * weight.grad)
+    weight.detach().numpy()[...] -= 0.1 * weight.grad.numpy()
 
 
 def by_rebinding(weight):
@@ -264,6 +299,9 @@ def by_rebinding(weight):
 @pytest.mark.parametrize("update", [in_place, through_data, through_numpy, by_rebinding])
 @pytest.mark.parametrize("with_optimizer", [False, True])
 def test_update_written_by_hand(strategy, update, with_optimizer):
+    if update is through_numpy and "cuda" in on_each(strategy, lambda: shoal.get_strategy().device.type):
+        pytest.skip("NumPy cannot reach a GPU.")
+
     def make_step(model, optimizer):
         def step(batch):
             model.zero_grad()
@@ -278,7 +316,8 @@ def test_update_written_by_hand(strategy, update, with_optimizer):
 
         return step
 
-    assert_like_plain(strategy, custom(make_step))
+    with refused_if_sharded(strategy, r"numpy\(\) is not supported", update is through_numpy):
+        assert_like_plain(strategy, custom(make_step))
 
 
 def test_bare_tensors_as_weights(strategy):
@@ -306,22 +345,25 @@ def test_step_edits_optimizer_state(strategy):
     assert_like_plain(strategy, custom(make_step))
 
 
-def test_moving_average_of_the_model(strategy):
+@pytest.mark.parametrize("captures_views", [False, True])
+def test_moving_average_of_the_model(strategy, captures_views):
     def script(strategy):
         model = mlp()
-        average = copy.deepcopy(model).requires_grad_(False)
-        sources, targets = model.state_dict(), average.state_dict()
+        model, average = map(strategy.shard, (model, copy.deepcopy(model).requires_grad_(False)))
+        views = (model.state_dict(), average.state_dict()) if captures_views else None
         update = training_step(model, optim.Adam(model.parameters()))
 
         def step(batch):
             loss = update(batch)
+            sources, targets = views or (model.state_dict(), average.state_dict())
             for name, target in targets.items():
                 target.lerp_(sources[name], 0.25)
             return loss
 
         return train(strategy, step, batches()), model, average
 
-    assert_like_plain(strategy, script)
+    with refused_if_sharded(strategy, "a view of a sharded tensor", captures_views):
+        assert_like_plain(strategy, script)
 
 
 class Irregular(nn.Module):
@@ -343,7 +385,10 @@ class Irregular(nn.Module):
 
 @pytest.mark.parametrize("name", ["AdamW", "momentum"])
 def test_tied_frozen_and_unused_weights(strategy, name):
-    assert_like_plain(strategy, standard(Irregular, OPTIMIZERS[name], partial(batches, (1, 2, 12, 1, 7, 9))))
+    # A layer that is split along `model` has collectives, so every replica must call it or none.
+    has_both = splits_models(strategy) and min(strategy.num_replicas_in_sync, strategy.mesh.shape[-1]) > 1
+    with refused_if_sharded(strategy, "The replicas disagree about what comes next", has_both):
+        assert_like_plain(strategy, standard(Irregular, OPTIMIZERS[name], partial(batches, (1, 2, 12, 1, 7, 9))))
 
 
 def lookups(rows=50):
@@ -355,7 +400,8 @@ def lookups(rows=50):
 @pytest.mark.parametrize("make_optimizer", [optim.SparseAdam, optim.Adagrad, partial(optim.SGD, lr=0.1)])
 def test_sparse_gradients(strategy, make_optimizer):
     script = standard(lambda: nn.EmbeddingBag(5000, 3, sparse=True).double(), make_optimizer, lookups)
-    assert_like_plain(strategy, script)
+    with refused_if_sharded(strategy, "has sparse gradients"):
+        assert_like_plain(strategy, script)
 
 
 class Table(nn.Module):
@@ -376,7 +422,7 @@ def test_large_dense_embedding(strategy, is_tied):
 @pytest.mark.parametrize("habit", ["writes", "keeps", "accumulates", "differentiates"])
 def test_large_embeddings_gradient_is_an_ordinary_tensor(strategy, habit):
     def script(strategy):
-        model, kept = Table(), []
+        model, kept = strategy.shard(Table()), []
         weight, optimizer = model.table.weight, optim.Adam(model.parameters())
 
         def step(batch):
@@ -393,7 +439,8 @@ def test_large_embeddings_gradient_is_an_ordinary_tensor(strategy, habit):
 
         for batch in lookups():
             train(strategy, step, [batch])
-            kept.append(weight.grad if habit == "keeps" else weight.grad.clone())
+            (gradient,) = gradients(strategy, model)
+            kept.append(gradient if habit == "keeps" else gradient.clone())
         return model, kept
 
     assert_like_plain(strategy, script)
@@ -412,11 +459,12 @@ class Mixed(nn.Module):
 
 def test_mixed_dtypes(strategy):
     script = standard(Mixed, partial(optim.SGD, lr=0.1))
-    assert_like_plain(strategy, script, rtol=0.02, atol=0.02)
-    torch.manual_seed(0)
-    untrained = Mixed().middle.weight
-    torch.manual_seed(0)
-    assert not torch.equal(script(strategy)[1].middle.weight.cpu(), untrained)
+    with refused_if_sharded(strategy, "FSDP2 needs one dtype"):
+        assert_like_plain(strategy, script, rtol=0.02, atol=0.02)
+        torch.manual_seed(0)
+        untrained = Mixed().middle.weight
+        torch.manual_seed(0)
+        assert not torch.equal(script(strategy)[1].middle.weight.cpu(), untrained)
 
 
 def test_channels_last(strategy):
@@ -428,7 +476,8 @@ def test_channels_last(strategy):
         noise = torch.randn(5, 5, 5, generator=torch.Generator().manual_seed(3))
         return [((x[..., None, None] * noise).to(memory_format=torch.channels_last), y) for x, y in batches()]
 
-    assert_like_plain(strategy, standard(make_model, data=images))
+    with refused_if_sharded(strategy, "contiguous"):
+        assert_like_plain(strategy, standard(make_model, data=images))
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -456,7 +505,8 @@ def test_hooks_see_the_global_gradient(strategy):
         optimizer.register_step_post_hook(lambda *_: model[0].bias.data.mul_(0.5))
         return training_step(model, optimizer)
 
-    assert_like_plain(strategy, custom(make_step))
+    with refused_if_sharded(strategy, "`register_hook` was called on a sharded tensor"):
+        assert_like_plain(strategy, custom(make_step))
 
 
 def test_recurrent_and_parametrized_layers(strategy):
@@ -507,7 +557,7 @@ def test_losses_that_do_not_count_by_examples(strategy, name):
 
 def test_masked_loss_is_exact_in_evaluation(strategy):
     def script(strategy):
-        model = mlp()
+        model = strategy.shard(mlp())
         with torch.no_grad():
             return train(strategy, lambda batch: LOSSES["compound"](model(batch[0]), batch[1]), some_all_ignored())
 
@@ -551,16 +601,17 @@ def test_summed_losses(strategy):
 
 
 @pytest.mark.parametrize("what", ["model", "step"])
-def test_compiled(two, what):
+@strategies(MIRRORED_2, slow("multi_worker_mirrored_2x1_cpu", SHARD))
+def test_compiled(strategy, what):
     def script(strategy):
         def compiled(fn, when):
             is_wanted = what == when and not isinstance(strategy, Plain)
             return torch.compile(fn, backend="aot_eager", dynamic=True) if is_wanted else fn
 
-        model = mlp()
+        model = strategy.shard(mlp())
         optimizer = optim.Adam(model.parameters())
         loss = compiled(lambda model, batch: F.cross_entropy(model(batch[0]), masked(batch[1])), "model")
         step = compiled(training_step(model, optimizer, loss), "step")
         return train(strategy, step, some_all_ignored()[:2]), model, optimizer
 
-    assert_like_plain(two, script)
+    assert_like_plain(strategy, script)

@@ -7,27 +7,19 @@ import pytest
 import torch
 from plain import Plain, assert_same, batches, loss_of, mlp, on_each, replica_id, train, training_step
 from safetensors.torch import save_file
-from setups import MIRRORED_2, on_one_gpu, slow
+from setups import BATCH_AND_SHARD, MESHES_ON_A_GPU, MIRRORED_2, MODEL, SHARD, mesh, slow
+from setups import SHARD_AND_MODEL as BOTH
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shoal
 from shoal.testing import Combination, strategies
 
-
-def mesh(device="cpu", **sizes):
-    name = "mesh_" + "_".join(f"{name}{size}" for name, size in sizes.items())
-    make = Combination if device == "cpu" else on_one_gpu
-    return make(f"{name}_{device}", lambda: shoal.MeshStrategy(mesh=sizes, device=device))
-
-
-SHARD, BOTH = mesh(shard=2), mesh(shard=2, model=2)
 ACROSS_TASKS = Combination(
     "mesh_2_tasks", lambda: shoal.MeshStrategy(mesh={"shard": 2}, device="cpu"), cluster={"worker": 2}
 )
-OTHERS = slow(mesh(model=2), mesh(batch=2, shard=2), mesh(batch=2, model=2), mesh(shard=3), ACROSS_TASKS)
-ON_GPUS = slow(mesh("gpu", shard=2), mesh("gpu", shard=2, model=2))
-everywhere = strategies(SHARD, BOTH, *OTHERS, *ON_GPUS)
+OTHERS = slow(MODEL, BATCH_AND_SHARD, mesh(batch=2, model=2), mesh(shard=3), ACROSS_TASKS)
+everywhere = strategies(SHARD, BOTH, *OTHERS, *MESHES_ON_A_GPU)
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise", "tokens": "rowwise", "head": "colwise_gathered"}
 
 
@@ -74,7 +66,7 @@ def texts(sizes=(6, 5, 1, 4)):
 def assert_sharded_like_plain(strategy, make_model, make_step, make_optimizer=optim.Adam, data=batches, plan=None):
     def script(runner):
         torch.manual_seed(0)
-        model = make_model() if isinstance(runner, Plain) else runner.shard(make_model(), plan)
+        model = runner.shard(make_model(), plan)
         optimizer = make_optimizer(model.parameters())
         return train(runner, make_step(model, optimizer), data()), model, optimizer
 
@@ -147,7 +139,7 @@ def test_output_of_a_block_that_is_changed_in_place(strategy):
 def test_the_scripts_changes_reach_every_position(strategy):
     def script(runner):
         torch.manual_seed(0)
-        model = mlp() if isinstance(runner, Plain) else runner.shard(mlp())
+        model = runner.shard(mlp())
         optimizer = optim.Adam(model.parameters())
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         for index, batch in enumerate(runner.distribute_dataset(batches())):
@@ -162,7 +154,7 @@ def test_the_scripts_changes_reach_every_position(strategy):
     assert_same(strategy.state_dict(script(strategy)), script(Plain()).state_dict())
 
 
-@strategies(SHARD, BOTH, MIRRORED_2, *ON_GPUS)
+@strategies(SHARD, BOTH, MIRRORED_2, *MESHES_ON_A_GPU)
 def test_model_on_the_meta_device_gets_the_weights_of_its_seed(strategy):
     torch.manual_seed(0)
     expected, next_draw = mlp(torch.float32).state_dict(), torch.rand(())
@@ -196,7 +188,7 @@ def test_load_weights(strategy, tmp_path):
 @pytest.mark.parametrize(("before", "after"), [(SHARD, BOTH), (BOTH, MIRRORED_2), (MIRRORED_2, SHARD)])
 def test_checkpoint_moves_between_meshes_in_the_middle_of_accumulation(before, after, tmp_path):
     def build(runner):
-        model = Language() if isinstance(runner, Plain) else runner.shard(Language(), PLAN)
+        model = runner.shard(Language(), PLAN)
         return model, optim.Adam(model.parameters())
 
     def go(runner, model, optimizer, positions):

@@ -67,7 +67,7 @@ def test_every_combination_is_documented():
 
 
 def build():
-    model = mlp()
+    model = shoal.get_strategy().shard(mlp())
     return model, torch.optim.Adam(model.parameters())
 
 
@@ -79,7 +79,7 @@ def step(model, optimizer, batch, loss_of=loss_of):
     return loss
 
 
-@strategies(testing.all_strategy_combinations(), marks=pytest.mark.slow)
+@strategies(testing.all_strategy_combinations(), "mesh_strategies", marks=pytest.mark.slow)
 def test_same_training(strategy):
     loader = torch.utils.data.DataLoader(list(zip(*batches([9])[0], strict=True)), batch_size=4, shuffle=True)
     assert_same_training(strategy, build, step, loader)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import shoal
-from shoal.parameter_server.coordinator import ClusterCoordinator
 from shoal.testing import Combination, strategies
 
 CLUSTER = "multi_worker_mirrored_2x1_cpu"
@@ -119,7 +118,7 @@ class TestParameterServers:
         assert (is_chief(), role) == (True, "worker")
 
     def test_leaves_a_function_that_fails(self, strategy):
-        ClusterCoordinator(strategy).schedule(lambda: {}["scheduled"])
+        shoal.ClusterCoordinator(strategy).schedule(lambda: {}["scheduled"])
 
 
 @strategies(Combination("unbuildable", lambda: 1 / 0, cluster={"worker": 1}))

@@ -6,15 +6,12 @@ from functools import partial
 from typing import Any
 
 import shoal
-from shoal.parameter_server.coordinator import ClusterCoordinator
 from shoal.parameter_server.layout import PartitionFunction
-from shoal.parameter_server.partitioners import MinSizePartitioner
-from shoal.strategies.parameter_server import ParameterServerStrategy
 from shoal.testing.combination import Combination
 
 graph_and_eager_modes = ["compile", "eager"]
 
-DEFAULT_PARTITIONER = MinSizePartitioner(min_shard_bytes=25, max_shards=2)
+DEFAULT_PARTITIONER = shoal.MinSizePartitioner(min_shard_bytes=25, max_shards=2)
 """It splits all but the very smallest tensors, so that a test's small model is sharded too."""
 
 
@@ -28,7 +25,7 @@ def parameter_server_strategy_fn(
     """A combination whose test runs on the chief, while the workers and the servers serve it."""
     if min(num_workers, num_ps) < 1:
         raise ValueError(f"{name} has {num_workers} workers and {num_ps} servers. Give it at least one of each.")
-    build = partial(ParameterServerStrategy, None, variable_partitioner)
+    build = partial(shoal.ParameterServerStrategy, None, variable_partitioner)
     return Combination(
         name,
         build,
@@ -38,7 +35,7 @@ def parameter_server_strategy_fn(
         serve=build,
         # A worker takes a GPU if it sees one. With a key of its own, a pool makes no file in the user's home.
         env={"SHOAL_KEY": secrets.token_hex(32), **({} if required_gpus else {"CUDA_VISIBLE_DEVICES": ""})},
-        finish=lambda strategy: ClusterCoordinator(strategy).join(),
+        finish=lambda strategy: shoal.ClusterCoordinator(strategy).join(),
     )
 
 
@@ -74,6 +71,10 @@ def _mirrored_on_nccl(devices: Sequence[str]) -> Any:
 
 def _central(devices: Sequence[str]) -> Any:
     return shoal.CentralStorageStrategy(devices)
+
+
+def _mesh(name: str, **sizes: int) -> Combination:
+    return Combination(name, lambda: shoal.MeshStrategy(mesh=sizes, device="cpu"))
 
 
 def _multi_worker(devices: Sequence[str]) -> Any:
@@ -132,6 +133,10 @@ NAMED = {
             required_gpus=4,
         ),
         *_PARAMETER_SERVERS,
+        _mesh("mesh_strategy_batch_2_cpu", batch=2),
+        _mesh("mesh_strategy_shard_2_cpu", shard=2),
+        _mesh("mesh_strategy_model_2_cpu", model=2),
+        _mesh("mesh_strategy_2x2_cpu", shard=2, model=2),
     ]
 }
 
@@ -142,6 +147,7 @@ _TWO_LOCAL_REPLICAS = [
     "mirrored_strategy_with_two_gpus",
     "central_storage_strategy_with_two_cpus",
     "central_storage_strategy_with_gpu_and_cpu",
+    "mesh_strategy_shard_2_cpu",
 ]
 _TWO_BY_ONE = ["multi_worker_mirrored_2x1_cpu", "multi_worker_mirrored_2x1_gpu"]
 _MULTI_WORKER = [*_TWO_BY_ONE, "multi_worker_mirrored_2x2_gpu"]
@@ -166,5 +172,6 @@ LISTS = {
         "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TWO_BY_ONE, *_TPUS[:2]],
         "four_replica_strategies": [f"multi_worker_mirrored_{shape}" for shape in ("2x2_cpu", "2x2_gpu", "4x1_cpu")],
         "multiworker_strategies": _MULTI_WORKER,
+        "mesh_strategies": [name for name in NAMED if name.startswith("mesh_")],
     }.items()
 }
