@@ -129,6 +129,17 @@ def test_the_state_is_that_at_the_call(two, tmp_path):
     assert_alike_everywhere(two, objects["model"])
 
 
+def test_a_save_leaves_the_one_before_alone_as_the_state_grows_and_shrinks(one, tmp_path):
+    checkpoint, sizes = shoal.Checkpoint(one, tmp_path, None, state=(state := {})), [100_000, 3, 0, 200_000, 200_000]
+    for step, size in enumerate(sizes):
+        state["values"] = torch.full([size], step)
+        with torch.inference_mode(step == 0):
+            checkpoint.save(step)
+    for step, size in enumerate(sizes):
+        checkpoint.restore(step)
+        assert torch.equal(state["values"], torch.full([size], step))
+
+
 def test_variables_move_between_replica_counts(two, three, tmp_path):
     def variables(strategy):
         with strategy.scope():

@@ -129,10 +129,11 @@ class Checkpoint(ClientOnly):
         self._raise_on_all(background.take_failure(self._directory.url))
 
     def close(self) -> None:
-        """Waits, and gives SIGTERM and SIGUSR1 their usual meaning back. Leaving a `with` block does this."""
+        """Waits, frees the copy of the state, and gives the signals back. Leaving a `with` block does this."""
         try:
             self.wait()
         finally:
+            self._writer.release_memory()
             preemption.notice.ignore(self)
 
     def __enter__(self) -> Self:

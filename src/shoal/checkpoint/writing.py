@@ -1,13 +1,13 @@
 """Taking the state of every object, and turning it into a checkpoint."""
 
 import json
+import mmap
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, final
 
-import numpy as np
 import torch
 
 from shoal import plain_data
@@ -85,6 +85,8 @@ class Writer:
 
     def __init__(self, strategy: Strategy, directory: Directory, keep: int | None) -> None:
         self._tasks, self._directory, self._keep = strategy._tasks, directory, keep
+        self._memory: dict[str, torch.Tensor] = {}
+        """Where each object is copied to. It is kept, since page faults take several times as long as the copy."""
         self.damaged: set[Folder] = set()
         """The checkpoints that do not count towards `keep`."""
         self.has_resumed = False
@@ -101,7 +103,7 @@ class Writer:
             try:
                 if self._tasks.rank == 0:
                     self._write_files(folder, contents, streams)
-                    finish = partial(self._finish, folder, contents, _snapshots(parts))
+                    finish = partial(self._finish, folder, contents, self._snapshots(parts))
                     background.start(self._directory.url, step, finish)
             except OSError as error:
                 failure = error
@@ -113,6 +115,20 @@ class Writer:
                 raise failure
 
         together(self._tasks, call, start)
+
+    def release_memory(self) -> None:
+        """A write that is under way keeps what it needs."""
+        self._memory.clear()
+
+    def _snapshots(self, parts: Mapping[str, Part]) -> dict[str, Pieces]:
+        snapshots: dict[str, Pieces] = {}
+        for name, part in parts.items():
+            if (layout := part.layout) and not part.is_streamed:
+                if name not in self._memory or len(self._memory[name]) < layout.size:
+                    # A shared mapping, which a forked DataLoader worker does not cause to be duplicated.
+                    self._memory[name] = torch.frombuffer(mmap.mmap(-1, layout.size + 1), dtype=torch.uint8)
+                snapshots[name] = layout.snapshot(self._memory[name][: layout.size])
+        return snapshots
 
     def _write_files(self, folder: Folder, contents: Manifest, files: Mapping[str, Pieces]) -> None:
         for name, pieces in files.items():
@@ -137,14 +153,6 @@ class Writer:
         """Gives the space back. What cannot be removed now is left to the next save."""
         with suppress(OSError):
             self._directory.remove(folder)
-
-
-def _snapshots(parts: Mapping[str, Part]) -> dict[str, Pieces]:
-    layouts = {name: part.layout for name, part in parts.items() if part.layout and not part.is_streamed}
-    # NumPy asks for huge pages, without which page faults take longer than the copy.
-    return {
-        name: layout.snapshot(torch.from_numpy(np.empty(layout.size, np.uint8))) for name, layout in layouts.items()
-    }
 
 
 def _check_has_values(key: str, tensor: torch.Tensor) -> None:

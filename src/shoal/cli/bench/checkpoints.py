@@ -43,7 +43,9 @@ def checkpoints(settings: Settings) -> Iterator[Table]:
 
         for _ in range(3):
             train()
-        for number in range(settings.rounds):
+        costs.add("Shoal's first save, which maps its memory", "time", _time(partial(checkpoint.save, 0)))
+        checkpoint.wait()
+        for number in range(1, 1 + settings.rounds):
             costs.add("a step", "time", _time(train))
             stops.add("torch.save and fsync", "time", _time(torch_save))
             Path(folder, "state.pt").unlink()
