@@ -81,7 +81,7 @@ class Checkpoint(ClientOnly):
             self.wait()
             if self._tasks.rank == 0:
                 background.log.warning("Saved step %d in %s, and exiting as asked.", step, self._directory.url)
-            preemption.notice.pending = None
+            preemption.notice.pending, self._strategy._will_resume = None, True
             raise SystemExit(preemption.EXIT_STATUS)
         if verdict is Verdict.SAVE:
             self.save(step)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from shoal.cli.bench import multi_worker, suites
+from shoal.cli.bench.checkpoints import checkpoints
 from shoal.cli.bench.hosts import can_make_hosts
 from shoal.cli.bench.measuring import Settings, Table
 from shoal.cli.bench.one_gpu import one_gpu
@@ -26,6 +27,7 @@ SUITES = {
     "all_reduce": Suite(suites.all_reduce),
     "calls": Suite(suites.calls),
     "leaks": Suite(suites.leaks),
+    "checkpoints": Suite(checkpoints),
     "workers": Suite(multi_worker.workers),
     "link": Suite(partial(multi_worker.link, per_host=1), *_NAMESPACES),
     "link_2x2": Suite(partial(multi_worker.link, per_host=2), *_NAMESPACES),
