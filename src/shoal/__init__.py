@@ -28,6 +28,20 @@ if TYPE_CHECKING:
     from shoal.data.datasets import InputContext as InputContext
     from shoal.errors import MismatchError as MismatchError
     from shoal.errors import UnavailableError as UnavailableError
+    from shoal.estimator.config import RunConfig as RunConfig
+    from shoal.estimator.coordinator import CoordinatorMode as CoordinatorMode
+    from shoal.estimator.coordinator import get_current_worker_context as get_current_worker_context
+    from shoal.estimator.coordinator import run_distribute_coordinator as run_distribute_coordinator
+    from shoal.estimator.coordinator import should_run_distribute_coordinator as should_run_distribute_coordinator
+    from shoal.estimator.estimator import Estimator as Estimator
+    from shoal.estimator.exporters import BestExporter as BestExporter
+    from shoal.estimator.exporters import LatestExporter as LatestExporter
+    from shoal.estimator.hooks import EarlyStopping as EarlyStopping
+    from shoal.estimator.hooks import Hook as Hook
+    from shoal.estimator.roles import train_and_evaluate as train_and_evaluate
+    from shoal.estimator.specs import EstimatorSpec as EstimatorSpec
+    from shoal.estimator.specs import EvalSpec as EvalSpec
+    from shoal.estimator.specs import TrainSpec as TrainSpec
     from shoal.parameter_server.coordinator import ClusterCoordinator as ClusterCoordinator
     from shoal.parameter_server.coordinator import RemoteValue as RemoteValue
     from shoal.parameter_server.partitioners import FixedShardsPartitioner as FixedShardsPartitioner
