@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import shoal
 from shoal.collectives.group import Group
+from shoal.collectives.relay import Relay
 from shoal.runtime.network import hosts
 from shoal.testing import MultiProcessRunner, point
 
@@ -299,6 +300,24 @@ def test_strategies_can_be_built_again_and_must_be_alike():
         return first.reduce("sum", 1), second.gather(torch.tensor([rank()])).tolist(), listening
 
     assert on_tasks(task) == [(2, [0, 1], {"127.0.0.1"})] * 2
+
+
+@pytest.mark.parametrize("tasks", [2, 4])
+def test_load_on_the_chief_is_as_the_docs_model_it(tasks):
+    def task():
+        strategy, model = join(apart=True, bytes_per_pack=2000), mlp()
+        step, swap, meetings = training_step(model, torch.optim.SGD(model.parameters())), Relay.swap, []
+        dataset = iter(strategy.distribute_dataset(batches([8] * 4)))
+        for _ in range(4):
+            meetings.clear()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(Relay, "swap", lambda *args: meetings.append(1) or swap(*args))
+                strategy.reduce("mean", strategy.run(step, args=(next(dataset),)))
+        connections = [each for each in psutil.Process().net_connections() if each.status == "ESTABLISHED"]
+        return strategy.reduce("sum", 0) + len(meetings), len(connections)
+
+    meetings, connections = on_tasks(task, tasks)[0]
+    assert (meetings, connections) == (9, 7 * (tasks - 1) + 6)
 
 
 class Examples:

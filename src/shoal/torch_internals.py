@@ -35,7 +35,10 @@ ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
 
 def version(tensor: torch.Tensor) -> int:
     """The count of in-place operations that autograd has seen."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

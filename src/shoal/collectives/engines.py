@@ -7,7 +7,6 @@ has agreed to, in a meeting.
 import ctypes
 import datetime
 import os
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, final
@@ -23,7 +22,6 @@ from shoal.runtime.waiting import TICK, Patience
 FOREVER = datetime.timedelta(days=365)  # A slow replica is waited for. A lost one is noticed by its client.
 
 _A_TICK = datetime.timedelta(seconds=TICK)
-_TIME_TO_NAME_A_LOSS = 3.0
 
 
 @final
@@ -59,7 +57,7 @@ class Engine:
         except UnavailableError:
             raise
         except RuntimeError as error:
-            raise self._explain(error) from error
+            raise self._patience.explain(error) from error
 
     def start_sum(self, vector: torch.Tensor) -> Callable[[], None]:
         """Begins to add up the replicas' vectors in place, and returns what waits for that."""
@@ -113,10 +111,4 @@ class Engine:
         try:
             work.wait()
         except RuntimeError as error:
-            raise self._explain(error) from error
-
-    def _explain(self, error: RuntimeError) -> UnavailableError:
-        """The engine often notices a loss first, but only the client can say whose it is."""
-        deadline = time.monotonic() + _TIME_TO_NAME_A_LOSS
-        self._patience.block(lambda: time.sleep(TICK) or time.monotonic() > deadline)  # type: ignore[func-returns-value]
-        return UnavailableError(f"The connection between the replicas has failed: {error}")
+            raise self._patience.explain(error) from error

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, final
+from typing import Any, Protocol, final
 
 import torch
 import torch.distributed as dist
@@ -82,13 +82,19 @@ class ClusterWiring:
     own_ip: str
 
     def connect(self, rank: int, links: Sequence[SocketPipe], patience: Patience) -> Group:
+        try:
+            return self._connect(rank, patience)
+        except (ConnectionError, dist.DistError) as error:
+            raise patience.explain(error) from error
+
+    def _connect(self, rank: int, patience: Patience) -> Group:
         number, near = next((number, ranks) for number, ranks in enumerate(self.hosts) if rank in ranks)
         is_alone = len(self.hosts) == 1 and not self.uses_nccl
         host = self._connect_host(near, rank, self.plan._replace(bucket=None), patience)
         if is_alone:
             return host
-        store = patience.during(self._open_store)
         is_leader = rank == near[0] and len(self.hosts) > 1
+        store: Any = patience.during(self._open_store) if is_leader or self.uses_nccl else None
         relay = Relay(host, self.hosts, self._relay_end(number, store, patience) if is_leader else None, patience)
         if self.uses_nccl:
             engine = Engine("nccl", store, (rank, len(self.devices)), self.devices[rank], self.own_ip, patience)

@@ -9,9 +9,12 @@ from typing import TypeVar
 
 import psutil
 
+from shoal.errors import UnavailableError
+
 T = TypeVar("T")
 
 TICK = 0.05
+_TIME_TO_NAME_A_LOSS = 3.0
 _SPIN = 0.002
 
 
@@ -71,6 +74,13 @@ class Patience:
             while not attempt_for_a_tick():
                 self.waited = time.monotonic() - began
                 self.on_tick()
+
+    def explain(self, broken: Exception) -> UnavailableError:
+        """For a connection that has broken. That shows a moment before `on_tick` can raise, and say who is lost."""
+        for _ in range(round(_TIME_TO_NAME_A_LOSS / TICK)):
+            time.sleep(TICK)
+            self.on_tick()
+        return UnavailableError(f"The connection between the replicas has failed: {broken}")
 
     def during(self, blocking: Callable[[], T]) -> T:
         """The result of a call that cannot be interrupted. If `on_tick` raises, the call is left to itself."""

@@ -64,6 +64,8 @@ class Strategy(ClientOnly, ABC):
 
     _not_in_a_step = "The step uses another strategy than the one that runs it. Use shoal.get_strategy() in a step."
     _is_default = _stores_variables_once = False
+    _will_resume = False
+    """The script is ending because it has been pre-empted, so the job is not over."""
     _driver: Driver
     _cluster_resolver: ClusterResolver | None = None
     _leave_job: Callable[[BaseException | None], None] | None = None

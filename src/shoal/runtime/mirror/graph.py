@@ -141,7 +141,7 @@ class Graph:
                 continue
             visited[node] = None
             if type(node) is OwnerNode:
-                regions.append(self._renew_region(node))
+                regions.append(self._renew_region(node, regions))
                 children = regions[-1].exits
             else:
                 if node.is_stale() or node.opaque:
@@ -154,10 +154,10 @@ class Graph:
             (optional if forgiving or type(node) in (ClassNode, CodeModuleNode) else needed).extend(children)
         return Reach(roots, visited, regions)
 
-    def _renew_region(self, head: OwnerNode) -> Region:
+    def _renew_region(self, head: OwnerNode, earlier: list[Region]) -> Region:
         old: Region | None = head.region
         if old is not None and old.is_valid(self._revision):
-            stale = old.stale_nodes(after_step=self._observer.is_after_step)
+            stale = old.stale_nodes(earlier, after_step=self._observer.is_after_step)
             stale = list(dict.fromkeys(stale + old.opaque))[::-1]
             revision = self._revision
             while stale and revision == self._revision:

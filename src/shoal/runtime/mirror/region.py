@@ -18,6 +18,7 @@ from shoal.runtime.mirror.writes import is_as_stamped, stamp
 from shoal.torch_internals import is_unwritten
 
 _serials = count()
+_gradient = attrgetter("grad")
 _flatten = chain.from_iterable
 _revision, _live, _seen_class = attrgetter("revision"), attrgetter("live"), attrgetter("seen_class")
 _description, _writes, _seen_writes = (attrgetter("description"), attrgetter("watch.writes"), attrgetter("seen_writes"))
@@ -53,17 +54,18 @@ class Region:
         self._instance_getters = [node.get for node in self._instances]
         self._unusual = [node for node in self.tensors if type(node) is not OrdinaryTensorNode]
         ordinary = [node for node in self.tensors if type(node) is OrdinaryTensorNode]
-        self._weights = [node for node in ordinary if node.scope is Scope.WEIGHT]
+        self._weights = _Tensors([node for node in ordinary if node.scope is Scope.WEIGHT], are_weights=True)
         # An optimizer has several tensors for each weight, whose values and memory are all that matters.
         is_optimizer = isinstance(members[0].get(), torch.optim.Optimizer)
         state = [node for node in ordinary if is_optimizer and node.scope is Scope.MANAGED]
-        self._described = [node for node in ordinary if not (is_optimizer and node.scope is Scope.MANAGED)]
-        self._ordinary = self._described + state
-        self._tensor_getters = [node.get for node in self._ordinary]
-        self._storages = [node.storage for node in self._ordinary]
-        self._storage_getters = [storage.get for storage in self._storages]
         for node in state:
             node.storage.watch.keeps_its_size = True
+        others = [
+            node
+            for node in ordinary
+            if node.scope is not Scope.WEIGHT and not (is_optimizer and node.scope is Scope.MANAGED)
+        ]
+        self._others = [_Tensors(state, are_described=False), _Tensors(others)]
         self._values = [node for node in members if type(node) is ValueNode]
 
     def is_valid(self, revision: int) -> bool:
@@ -74,13 +76,17 @@ class Region:
             self._revision = revision
         return True
 
-    def stale_nodes(self, *, after_step: bool) -> list[Node]:
+    def stale_nodes(self, earlier: list["Region"], *, after_step: bool) -> list[Node]:
         """The members that differ from their snapshots, parents first.
 
-        What every step changes, and other code keeps alike, is taken into the snapshots on the way.
+        What every step changes, and other code keeps alike, is taken into the snapshots on the way. Weights that
+        an `earlier` region of the walk has too, as a model and its optimizer do, are current already.
         """
-        stale = self._stale_containers() + self._stale_tensors(after_step)
-        stale += [node for node in self._values if node.is_stale()]
+        stale = self._stale_containers() + [node for node in (*self._unusual, *self._values) if node.is_stale()]
+        if not any(self._weights.handles <= other._weights.handles for other in earlier):
+            stale += self._weights.stale_nodes(after_step)
+        for tensors in self._others:
+            stale += tensors.stale_nodes(after_step)
         return sorted(set(stale), key=self.members.__getitem__) if stale else stale
 
     def _stale_containers(self) -> list[Node]:
@@ -95,24 +101,40 @@ class Region:
         stale += compress(instances, map(is_not, map(vars, targets), map(_live, instances)))
         return stale
 
-    def _stale_tensors(self, after_step: bool) -> list[Node]:
-        stale: list[Node] = [node for node in self._unusual if node.is_stale()]
-        tensors: list[torch.Tensor] = list(map(call, self._tensor_getters))
-        described, storages = self._described, self._storages
-        stale += compress(described, map(ne, describe_all(tensors[: len(described)]), map(_description, described)))
-        have_moved = list(map(is_not, map(torch.Tensor.untyped_storage, tensors), map(call, self._storage_getters)))
-        stale += compress(self._ordinary, have_moved)
+
+class _Tensors:
+    """Ordinary tensors, of one role."""
+
+    def __init__(
+        self, nodes: list[OrdinaryTensorNode], *, are_weights: bool = False, are_described: bool = True
+    ) -> None:
+        self.handles = frozenset(node.handle for node in nodes)
+        self._nodes, self._are_weights, self._are_described = nodes, are_weights, are_described
+        self._getters = [node.get for node in nodes]
+        self._storages = [node.storage for node in nodes]
+        self._storage_getters = [storage.get for storage in self._storages]
+
+    def stale_nodes(self, after_step: bool) -> list[Node]:
+        nodes, storages = self._nodes, self._storages
+        if not nodes:
+            return []
+        tensors: list[torch.Tensor] = list(map(call, self._getters))
+        memories = list(map(torch.Tensor.untyped_storage, tensors))
+        have_moved = list(map(is_not, memories, map(call, self._storage_getters)))
+        stale: list[Node] = list(compress(nodes, have_moved))
+        if self._are_described:
+            stale += compress(nodes, map(ne, describe_all(tensors), map(_description, nodes)))
         written = map(not_, map(or_, map(is_unwritten, tensors), have_moved))
-        for storage, tensor in compress(zip(storages, tensors, strict=True), written):
+        for storage, tensor, memory in compress(zip(storages, tensors, memories, strict=True), written):
             if not storage.is_shared:
-                storage.watch.poll(tensor)
+                storage.watch.poll_written(tensor, memory)
         for storage in compress(storages, map(ne, map(_writes, storages), map(_seen_writes, storages))):
             if after_step and storage.scope is Scope.MANAGED:
                 storage.seen_writes = storage.watch.writes
             else:
                 stale.append(storage)
-        for node in self._weights:
-            if not is_as_stamped(gradient := node.get().grad, node.gradient_stamp):
+        for node, gradient in zip(nodes, map(_gradient, tensors), strict=True) if self._are_weights else ():
+            if not is_as_stamped(gradient, node.gradient_stamp):
                 if after_step:
                     node.gradient_stamp = stamp(gradient)
                 else:

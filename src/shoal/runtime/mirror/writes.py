@@ -71,16 +71,20 @@ class Watch:
 
     def poll(self, tensor: torch.Tensor) -> None:
         """Brings the count up to date, given any tensor on the storage."""
+        if self.draft is not None or not is_unwritten(tensor):
+            self.poll_written(tensor, tensor.untyped_storage())
+
+    def poll_written(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+        """`poll`, for a storage that is known not to be marked."""
         if self.draft is not None:
             if storage_address(tensor) != self.draft.address:
                 self.follow(None)
             elif not self.draft.is_written():
                 return
-        elif is_unwritten(tensor):
-            return
-        storage = tensor.untyped_storage()
         may_grow = not self.keeps_its_size and tensor.is_cpu and storage.nbytes() < COUNTED_FROM
-        if not (may_grow or self.draft or self.is_foreign or is_aliased_by_numpy(storage)):
+        if not (may_grow or self.draft or self.is_foreign) and (
+            storage.resizable() or not is_aliased_by_numpy(storage)
+        ):
             self.is_foreign = not try_to_mark(tensor)
             if not self.is_foreign:
                 self.writes, self._digest = self.writes + 1, None
@@ -128,10 +132,12 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
     """Starts to watch a short-lived tensor, without keeping it alive."""
     if gradient is None:
         return None
-    if is_sharded(gradient):
+    if type(gradient) is not torch.Tensor and is_sharded(gradient):
         return id(gradient), 0
-    if gradient.is_sparse or gradient.nbytes < COUNTED_FROM:
-        try_to_mark(_values(gradient))
+    if gradient.is_sparse:
+        try_to_mark(sparse_parts(gradient)[1])
+    elif gradient.nbytes < COUNTED_FROM:
+        try_to_mark(gradient)
     else:
         Watch.of(gradient.untyped_storage()).poll(gradient)
     return id(gradient), version(gradient)
@@ -139,15 +145,15 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
 
 def is_as_stamped(gradient: torch.Tensor | None, earlier: Stamp) -> bool:
     """Whether `gradient` is the tensor that was stamped, and has not been written since."""
-    if gradient is None:
-        return earlier is None
-    if is_sharded(gradient):
-        return (id(gradient), 0) == earlier
-    return (id(gradient), version(gradient)) == earlier and is_unwritten(_values(gradient))
-
-
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return sparse_parts(tensor)[1] if tensor.is_sparse else tensor
+    if gradient is None or earlier is None:
+        return gradient is earlier
+    if id(gradient) != earlier[0]:
+        return False
+    if type(gradient) is not torch.Tensor and is_sharded(gradient):
+        return True
+    return version(gradient) == earlier[1] and is_unwritten(
+        sparse_parts(gradient)[1] if gradient.is_sparse else gradient
+    )
 
 
 def try_to_mark(tensor: torch.Tensor) -> bool:
