@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from plain import assert_like_plain, batches, loss_of, mlp, on_each, replica_id, train
-from setups import CENTRAL_2, CLUSTERS, LOCAL, SUMMING_2
+from setups import CENTRAL_2, CLUSTERS, LOCAL, SUMMING_2, slow
 from torch import nn
 
 import shoal
@@ -240,7 +240,7 @@ def metrics():
 
 
 @pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples", "ignore:The variance")
-@strategies(LOCAL, CLUSTERS)
+@strategies(LOCAL, slow(CLUSTERS))
 def test_torchmetrics(strategy):
     def script(strategy):
         model, (collection, correlation, mean, maximum), computed = mlp(), metrics(), []

@@ -63,6 +63,8 @@ OUTCOMES = {
     "test_gets_another[one_device_strategy]": "passed",
     f"test_runs_on_the_chief[{SERVERS}]": "passed",
     f"test_leaves_a_function_that_fails[{SERVERS}]": "failure",
+    "test_takes_what_only_one_can_hold[this]": "passed",
+    "test_takes_what_only_one_can_hold[that]": "passed",
     "test_cannot_start[unbuildable]": "failure",
     "test_needs_hardware[large]": "skipped",
     "test_needs_hardware[odd]": "skipped",

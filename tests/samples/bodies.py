@@ -1,5 +1,6 @@
 """A user's tests, some of which fail on purpose. `test_testing_plugin.py` runs them and reads the reports."""
 
+import fcntl
 import logging
 import os
 import threading
@@ -119,6 +120,11 @@ class TestParameterServers:
 
     def test_leaves_a_function_that_fails(self, strategy):
         shoal.ClusterCoordinator(strategy).schedule(lambda: {}["scheduled"])
+
+
+@strategies(Combination(name, shoal.get_strategy, cluster={"worker": 1}, holds="a lock") for name in ("this", "that"))
+def test_takes_what_only_one_can_hold(strategy):
+    fcntl.flock(os.open(f"lock {os.getppid()}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @strategies(Combination("unbuildable", lambda: 1 / 0, cluster={"worker": 1}))

@@ -25,6 +25,7 @@ class Combination:
         runs_on: The tasks that run the test, such as `["chief 0"]`. By default all do.
         serve: What the other tasks call. Without it they are not started.
         env: Further environment variables for the tasks.
+        holds: Names something that one cluster at a time can use. Starting this one ends any other that holds it.
         finish: Called with the strategy after each test, to wait for work that the test has left running.
         mode: With `compile`, `strategy.run` compiles each step.
         timeout: Seconds for which the test may run in a cluster.
@@ -40,6 +41,7 @@ class Combination:
     runs_on: Sequence[str] = ()
     serve: Callable[[], object] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    holds: str | None = None
     finish: Callable[["Strategy"], object] | None = None
     mode: str = "eager"
     timeout: float = 120.0

@@ -65,7 +65,7 @@ class Nursery:
                 env={**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 start_new_session=True,
             )
-        atexit.register(self._close)
+        atexit.register(self._close, os.getpid())
 
     def new_folder(self) -> Path:
         """For a task's files. Only this user can enter it, and it goes with the nursery at the latest."""
@@ -75,7 +75,9 @@ class Nursery:
         """Asks for a task that has these descriptors."""
         socket.send_fds(self._requests, [b"\0"], [connection, output, status])
 
-    def _close(self) -> None:
+    def _close(self, owner: int) -> None:
+        if os.getpid() != owner:  # A forked child of the tests is ending.
+            return
         self._requests.shutdown(socket.SHUT_WR)
         self._process.wait()
         self._requests.close()
@@ -169,6 +171,8 @@ def _run_task(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(start.directory)
     sys.path[:] = start.path
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
     torch.default_generator.seed()  # Tasks that were started afresh would not share their random streams.
     np.random.seed()
     pickle.loads(start.program)(connection)

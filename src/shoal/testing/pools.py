@@ -34,6 +34,9 @@ class Pools:
     def run(self, test: pytest.Function, combination: Combination) -> None:
         """Runs the test in the combination's tasks, and fails or skips it as they do."""
         __tracebackhide__ = True
+        for key, other in list(self._pools.items()):
+            if key != combination.key and other.holds and other.holds == combination.holds:
+                self._stop(key)
         check, pool = Order("check", identify(test)), self._checked(combination.key)
         is_new, pool = pool is None, pool or _Pool(test, combination)
         try:
@@ -49,7 +52,11 @@ class Pools:
                 pool.close()
 
     def close(self) -> None:
-        for pool in filter(None, map(self._checked, list(self._pools))):
+        for key in list(self._pools):
+            self._stop(key)
+
+    def _stop(self, key: object) -> None:
+        if (pool := self._checked(key)) is not None:
             try:
                 if (answers := pool.ask(Order("stop"), _TIME_TO_START)).failures:
                     warnings.warn(f"A pool's fixtures were not torn down. {answers.report()}", stacklevel=1)
@@ -78,6 +85,7 @@ class _Pool:
             for item in test.session.items
             if any(one.key == combination.key for one in combinations_of(item))
         }
+        self.holds = combination.holds
         self.clients: list[TaskProcess] = []
         self.processes: list[TaskProcess] = []
         for task in tasks.values():

@@ -40,14 +40,14 @@ def assert_same_training(
         atol: Likewise.
     """
     __tracebackhide__ = True
-    if not (batches := _seeded(lambda: list(batches))):
+    if not (batches := _seeded(lambda: list(batches), strategy.device)):
         raise ValueError("batches is empty, so nothing would be compared. Pass at least one batch.")
-    plain = _as_tuple(_seeded(build))
+    plain = _as_tuple(_seeded(build, strategy.device))
     for module in plain:
         if isinstance(module, nn.Module):
             module.to(strategy.device)
     with strategy.scope():
-        ours = _as_tuple(_seeded(build))
+        ours = _as_tuple(_seeded(build, strategy.device))
     if not (names := _names(plain)):
         raise TypeError(f"build returned {plain!r}, in which nothing has a state_dict. Return (model, optimizer).")
 
@@ -75,8 +75,8 @@ def assert_same_training(
         compare(f"After step {number} of {len(wholes)}", losses)
 
 
-def _seeded(make: Callable[[], Any]) -> Any:
-    with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
+def _seeded(make: Callable[[], Any], device: torch.device) -> Any:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(0)
         return make()
 
