@@ -232,6 +232,11 @@ def sharded_like(model: Any, piece: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def replace_local_part(tensor: Any, source: Any) -> None:
+    """Gives a DTensor the piece of another that is split alike. FSDP2 learns of it from `ready_fsdp`."""
+    tensor._local_tensor = source._local_tensor.detach()
+
+
 def awaited(tensor: Any) -> Any:
     """The plain tensor that the result of a collective operator stands for."""
     return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
@@ -246,6 +251,16 @@ def before_fsdp_reduces(block: Any, hook: Callable[[list[torch.Tensor]], None]) 
             original(*args)
 
         group.post_backward = torch.compiler.disable(post_backward)
+
+
+def ready_fsdp(model: Any, block: Any) -> None:
+    """Before a block's forward pass. FSDP2 would take the first to be called for the root, and keep replaced pieces."""
+    model._get_fsdp_state()._lazy_init()
+    for group in _fsdp_groups(block._get_fsdp_state()):
+        for each in group.fsdp_params:
+            if each.sharded_param._local_tensor.untyped_storage() is not each._sharded_param_data.untyped_storage():
+                group.reshard()
+                each.reset_sharded_param()
 
 
 def reset_fsdp(module: Any) -> None:

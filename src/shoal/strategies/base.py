@@ -23,6 +23,7 @@ from shoal.data.datasets import DistributedDataset, InputContext
 from shoal.runtime.interrupts import shield
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.strategies import weight_files
+from shoal.strategies.keras_import import adapting_keras
 from shoal.strategies.placement import Placement
 from shoal.training.gradients import Gradient, forget_deferred, gradients_so_far, has_deferred_gradient
 from shoal.training.materialising import Materialiser
@@ -120,7 +121,7 @@ class Strategy(ClientOnly, ABC):
         """A block in which new modules land on `device`, and new variables belong to this strategy."""
         self._check_is_open()
         self._check_is_not_under_another("scope")
-        with scope.in_scope(self), self._placement.placing():
+        with scope.in_scope(self), self._placement.placing(), adapting_keras():
             yield self
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
