@@ -28,6 +28,7 @@ spec:
                 - name: SHOAL_KEY
                   valueFrom:
                     secretKeyRef: { name: shoal, key: key }
+                - { name: PYTHONHASHSEED, value: "0" }
               resources:
                 limits: { nvidia.com/gpu: 1 }
               volumeMounts:

@@ -12,6 +12,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Only tasks that have the key can join. With one hash seed, they all go through a set in the same order.
+SHOAL_KEY=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export SHOAL_KEY PYTHONHASHSEED=0
+
 # Without srun there would be one process, which would train alone.
 srun python "$@"
 status=$?

@@ -58,8 +58,8 @@ def is_alive(process):
         return False
 
 
-def wait_until(condition, daemons):
-    """Daemons do not say when they are ready."""
+def wait_until(condition, daemons=()):
+    """Daemons and batch jobs do not say when they are ready."""
     while not condition():
         assert all(daemon.poll() is None for daemon in daemons), "A daemon has failed."
         time.sleep(0.1)

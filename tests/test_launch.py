@@ -75,6 +75,12 @@ def test_each_task_gets_its_role_one_key_and_the_arguments_as_they_are(start):
         assert facts == [{"cluster": config["cluster"], "task": {"type": job, "index": int(index)}}, key, arguments]
 
 
+def test_tasks_order_a_set_alike(start, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first, second = finish(start("--workers 2", "print(*set('abcdefghijklmnop'))"))[1]
+    assert first.split()[2:] == second.split()[2:]
+
+
 def test_lines_stay_whole_and_nothing_is_lost(start):
     script = r"""
         for _ in range(200):

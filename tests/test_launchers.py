@@ -17,7 +17,7 @@ import psutil
 import pytest
 import schedulers
 from cluster_script import assert_like_plain_pytorch, command
-from schedulers import running, survivors
+from schedulers import running, survivors, wait_until
 from typer.testing import CliRunner
 
 import shoal
@@ -154,11 +154,18 @@ def test_a_batch_script_without_srun_waits_for_nobody(tmp_path, slurm):
 
 
 @pytest.mark.slow
-def test_the_slurm_example(tmp_path, slurm):
+def test_the_slurm_example_saves_and_is_queued_again_when_its_time_is_nearly_up(tmp_path, slurm):
     path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
-    job = EXAMPLES / "slurm.sbatch", EXAMPLES / "train.py", tmp_path / "run", "--steps=50"
-    run(*slurm, path, "sbatch", "--wait", f"--output={tmp_path}/log", *job)
-    assert (tmp_path / "log").read_text().count("step 50: loss") == 1
+    job = EXAMPLES / "slurm.sbatch", EXAMPLES / "train.py", tmp_path / "run", "--steps=1000000"
+    (log := tmp_path / "log").touch()
+    number = run(*slurm, path, "sbatch", "--parsable", f"--output={log}", *job).split()[-1]
+    try:
+        wait_until(lambda: "step 50: loss" in log.read_text())
+        run(*slurm, "scancel", "--signal=USR1", number)
+        wait_until(lambda: "Restarts=1" in run(*slurm, "scontrol", "--oneliner", "show", "job", number))
+    finally:
+        run(*slurm, "scancel", number)
+    assert log.read_text().count("step 50: loss") == log.read_text().count("Saved step") == 1
 
 
 @pytest.mark.slow

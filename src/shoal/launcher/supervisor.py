@@ -28,7 +28,8 @@ Slots = Callable[[int], AbstractContextManager[Sequence[Slot]]]
 
 def launch(job: Job, slots: Slots = local_slots) -> int:
     """Runs the job to its end, from the main thread, and returns the status with which to exit."""
-    variables = {"SHOAL_KEY": secrets.token_hex(32)}
+    # With one hash seed, every task goes through a set of strings in the same order, after a pre-emption too.
+    variables = {"SHOAL_KEY": secrets.token_hex(32), "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}
     variables |= {name: value for name, value in os.environ.items() if name.startswith("SHOAL_") and value}
     restarts = 0
     while True:
