@@ -142,7 +142,7 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="steps, all_reduce, calls, leaks, workers, link, link_2x2 or one_gpu. Repeat it for several. "
+            help="Such as steps, workers or mesh; an unknown name lists them all. Repeat it for several. "
             "By default, all that this machine can run."
         ),
     ] = None,

@@ -1,12 +1,13 @@
 """Every suite by name, and what it needs of the machine."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from shoal.cli.bench import multi_worker, suites
+from shoal.cli.bench import mesh, multi_worker, suites
 from shoal.cli.bench.checkpoints import checkpoints
 from shoal.cli.bench.hosts import can_make_hosts
 from shoal.cli.bench.measuring import Settings, Table
@@ -31,6 +32,9 @@ SUITES = {
     "workers": Suite(multi_worker.workers),
     "link": Suite(partial(multi_worker.link, per_host=1), *_NAMESPACES),
     "link_2x2": Suite(partial(multi_worker.link, per_host=2), *_NAMESPACES),
+    "mesh": Suite(mesh.mesh),
+    "mesh_memory": Suite(mesh.mesh_memory, lambda: sys.platform == "linux", "Linux"),
+    "backend": Suite(mesh.backend),
     "one_gpu": Suite(one_gpu, torch.cuda.is_available, "a CUDA device"),
 }
 

@@ -11,19 +11,37 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal import torch_internals
+from shoal.autoload import register_backend
 from shoal.cli.bench.workloads import MANY_MODULES, WORKLOADS, Batch, Workload, loss_of, mlp
+from shoal.cli.transformer import Transformer
+from shoal.mesh.plans import blocks_of
 from shoal.runtime.tuning import Heap, threads_per_replica
 from shoal.strategies.base import Strategy
 from shoal.strategies.default import get_replica_context
+from shoal.strategies.mesh import MeshStrategy
 from shoal.strategies.mirrored import MirroredStrategy
 from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy
 
 REPLICAS = TASKS = 2
 MULTI_WORKER = "shoal multi-worker"
+MESH = "shoal mesh"
+DDP_ON_SHOAL = "tuned DDP on the shoal backend"
+LARGE = Workload(lambda: Transformer(8192, 32, 768, 12), WORKLOADS["lm"].batch)
+"""A model of 98 million parameters."""
 _DIFFERENT_BATCHES = 16
+
+_STRATEGIES: dict[str, Callable[[int], Strategy]] = {
+    "shoal": lambda replicas: MirroredStrategy([f"cpu:{index}" for index in range(replicas)]),
+    MULTI_WORKER: lambda replicas: MultiWorkerMirroredStrategy(devices=[f"cpu:{i}" for i in range(replicas // TASKS)]),
+    MESH: lambda replicas: MeshStrategy(mesh={"shard": replicas}, device="cpu"),
+}
 
 
 def seconds_per_call(fn: Callable[[], object], calls: int) -> float:
@@ -42,22 +60,41 @@ class Contender:
         self._strategy: Strategy
         self._step: Callable[[], object]
         torch_internals.import_compiler()
-        if name == "shoal":
-            self._strategy = MirroredStrategy([f"cpu:{index}" for index in range(REPLICAS)])
-            self._strategy.run(gc.isenabled)
-        elif name == MULTI_WORKER:
-            self._strategy = MultiWorkerMirroredStrategy(devices=[f"cpu:{index}" for index in range(replicas // TASKS)])
+        if name in _STRATEGIES:
+            self._strategy = _STRATEGIES[name](replicas)
             self._strategy.run(gc.isenabled)
         elif name != "one process":
             torch.set_num_threads(threads_per_replica(replicas))
-            dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=replicas)
+            register_backend()
+            backend = "shoal" if name == DDP_ON_SHOAL else "gloo"
+            dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=rank, world_size=replicas)
 
     def load(self, workload: str) -> None:
         """Builds a model, with the weights and batches that every contender has."""
         recipe: Workload = WORKLOADS.get(workload, MANY_MODULES)
         torch.manual_seed(0)
         self._model, batches = recipe.model(), [recipe.batch() for _ in range(_DIFFERENT_BATCHES)]
-        self._step = self._shoal_step(batches) if "shoal" in self._name else self._peer_step(batches)
+        if self._name == MESH:
+            self._strategy.shard(self._model)
+        self._step = self._shoal_step(batches) if self._name in _STRATEGIES else self._peer_step(batches)
+
+    def load_large(self, path: str) -> None:
+        """Builds the large model with no memory, and fills it from a file. Plain PyTorch gets no allocator settings."""
+        torch.manual_seed(0)
+        batches = [LARGE.batch()]
+        with torch.device("meta"):
+            self._model = LARGE.model()
+        if self._name == MESH:
+            self._strategy.load_weights(self._model, path)
+            self._step = self._shoal_step(batches)
+        else:
+            self._model.load_state_dict(load_file(path), assign=True)
+            step = _training_step(self._model, torch.optim.Adam(self._model.parameters(), fused=True))
+            self._step = lambda: step(batches[0]).item()
+
+    def next_loss(self) -> object:
+        """Takes one step."""
+        return self._step()
 
     def train(self, steps: int) -> float:
         """The seconds that a step takes."""
@@ -69,8 +106,9 @@ class Contender:
 
     def weights(self) -> list[float]:
         """An even sample of each parameter."""
-        samples = [weight.detach().flatten()[:: weight.numel() // 5000 + 1] for weight in self._model.parameters()]
-        return torch.cat(samples).tolist()
+        state = self._strategy.state_dict(self._model) if self._name == MESH else self._model.state_dict()
+        whole = (weight.full_tensor() if isinstance(weight, DTensor) else weight for weight in state.values())
+        return torch.cat([weight.flatten()[:: weight.numel() // 5000 + 1] for weight in whole]).tolist()
 
     def all_reduce(self, size: int, calls: int) -> float:
         """The seconds that a sum of `size` bytes takes. Gloo's is in place, while Shoal's makes a new tensor."""
@@ -104,14 +142,7 @@ class Contender:
         strategy, model = self._strategy, self._model
         optimizer = torch.optim.Adam(model.parameters())
         distributed = iter(strategy.distribute_dataset(itertools.cycle(batches)))
-
-        def step(batch: Batch) -> torch.Tensor:
-            optimizer.zero_grad()
-            loss = loss_of(model, batch)
-            loss.backward()
-            optimizer.step()
-            return loss
-
+        step = _training_step(model, optimizer)
         return lambda: strategy.reduce("mean", strategy.run(step, args=(next(distributed),))).item()
 
     def _peer_step(self, batches: list[Batch]) -> Callable[[], object]:
@@ -119,6 +150,10 @@ class Contender:
         is_tuned = name != "default DDP"
         if "DDP" in name:
             model = DistributedDataParallel(model, gradient_as_bucket_view=is_tuned, static_graph=is_tuned)
+        elif name == "FSDP2":
+            mesh = init_device_mesh("cpu", (self._replicas,))
+            for block in blocks_of(model):  # Those that Shoal wraps.
+                fully_shard(model.get_submodule(block), mesh=mesh)
         optimizer = torch.optim.Adam(model.parameters(), fused=is_tuned or None)
         if name != "one process":
             batches = [(x.chunk(self._replicas)[self._rank], y.chunk(self._replicas)[self._rank]) for x, y in batches]
@@ -143,6 +178,17 @@ def memory_of(processes: Iterable[psutil.Process]) -> int:
     """The bytes that some processes and their children use, with shared pages counted once where Linux can tell."""
     family = [member for process in processes for member in (process, *process.children())]
     return sum(getattr(usage := member.memory_full_info(), "pss", usage.uss) for member in family)
+
+
+def _training_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[Batch], torch.Tensor]:
+    def step(batch: Batch) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
 
 
 def _time_all_reduce(size: int, calls: int) -> float:

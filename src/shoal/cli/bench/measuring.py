@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -83,3 +84,27 @@ def check_same_weights(teams: list[Team], workload: str) -> None:
     for team, weights in zip(teams, others, strict=False):
         if not (error := (weights - reference).norm() / (reference - start).norm()) < _TOLERANCE:
             raise RuntimeError(f"On {workload}, {team.name} ends {error:.1%} away from plain PyTorch's weights.")
+
+
+@contextmanager
+def training(teams: list[Team], workload: str) -> Iterator[list[Team]]:
+    """Loads a workload on teams that have just been started, and checks them against the last."""
+    with ExitStack() as stack:
+        for team in teams:
+            stack.push(team)
+        for team in teams:
+            team.answer()
+            team.ask("load", workload=workload)
+        check_same_weights(teams, workload)
+        yield teams
+
+
+def compare_steps(title: str, shoal: str, peer: str, workloads: list[str], settings: Settings) -> Table:
+    """The time of a training step for two contenders, and for one plain process."""
+    times = Table(title)
+    for workload in workloads:
+        with training([Team(name) for name in (shoal, peer, "one process")], workload) as teams:
+            time_steps(times, teams, workload, settings)
+    for other in (peer, "one process"):
+        add_speedup(times, other, shoal)
+    return times

@@ -1,11 +1,17 @@
 """The suites for `MultiWorkerMirroredStrategy`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 from shoal.cli.bench.contenders import MULTI_WORKER
 from shoal.cli.bench.hosts import two_hosts
-from shoal.cli.bench.measuring import Settings, Table, add_speedup, check_same_weights, time_steps
+from shoal.cli.bench.measuring import (
+    Settings,
+    Table,
+    add_speedup,
+    compare_steps,
+    time_steps,
+    training,
+)
 from shoal.cli.bench.teams import Team
 
 _COUNTED_STEPS = 3
@@ -13,13 +19,7 @@ _COUNTED_STEPS = 3
 
 def workers(settings: Settings) -> Iterator[Table]:
     """The time of a training step, with two tasks on one host."""
-    times = Table("ms per step, two tasks on one host")
-    for workload in settings.workloads:
-        with _training([Team(name) for name in (MULTI_WORKER, "tuned DDP", "one process")], workload) as teams:
-            time_steps(times, teams, workload, settings)
-    for peer in ("tuned DDP", "one process"):
-        add_speedup(times, peer, MULTI_WORKER)
-    yield times
+    yield compare_steps("ms per step, two tasks on one host", MULTI_WORKER, "tuned DDP", settings.workloads, settings)
 
 
 def link(settings: Settings, per_host: int) -> Iterator[Table]:
@@ -29,7 +29,7 @@ def link(settings: Settings, per_host: int) -> Iterator[Table]:
     for workload in settings.workloads:
         with two_hosts("1gbit") as hosts:
             rivals = [Team(name, hosts, per_host * len(hosts)) for name in (MULTI_WORKER, "tuned DDP")]
-            with _training([*rivals, Team("one process")], workload):
+            with training([*rivals, Team("one process")], workload):
                 for team in rivals:
                     before = sum(host.bytes_sent() for host in hosts)
                     team.ask("train", steps=_COUNTED_STEPS)
@@ -39,16 +39,3 @@ def link(settings: Settings, per_host: int) -> Iterator[Table]:
     add_speedup(times, "tuned DDP", MULTI_WORKER)
     traffic.add_ratio(MULTI_WORKER, "tuned DDP")
     yield from (times, traffic)
-
-
-@contextmanager
-def _training(teams: list[Team], workload: str) -> Iterator[list[Team]]:
-    """Loads a workload on teams that have just been started, and checks them against the last."""
-    with ExitStack() as stack:
-        for team in teams:
-            stack.push(team)
-        for team in teams:
-            team.answer()
-            team.ask("load", workload=workload)
-        check_same_weights(teams, workload)
-        yield teams

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import psutil
 
-from shoal.cli.bench.contenders import MULTI_WORKER, REPLICAS, TASKS, memory_of
+from shoal.cli.bench.contenders import MESH, MULTI_WORKER, REPLICAS, TASKS, memory_of
 from shoal.cli.bench.hosts import LINK, Host
 from shoal.cluster.ports import free_addresses
 from shoal.cluster.spec import Address, ClusterSpec
@@ -32,7 +32,7 @@ class Team:
         """The replicas are divided among `hosts`, or else are all on this one."""
         self.name = name
         self._folder = tempfile.TemporaryDirectory(prefix="shoal-bench")
-        ranks = {"shoal": 1, "one process": 1, MULTI_WORKER: TASKS}.get(name, replicas)
+        ranks = {"shoal": 1, MESH: 1, "one process": 1, MULTI_WORKER: TASKS}.get(name, replicas)
         cluster = ClusterSpec({"worker": [Address(host.address, _PORT) for host in hosts] or free_addresses(TASKS)})
         interface = LINK if hosts else "lo" if sys.platform == "linux" else "lo0"
         self._processes = []
@@ -69,6 +69,11 @@ class Team:
         if not all(lines):
             raise RuntimeError(f"The contender {self.name!r} has failed. Its error is above.")
         return json.loads(lines[0])
+
+    def processes(self) -> list[psutil.Process]:
+        """Helpers included."""
+        own = [psutil.Process(process.pid) for process in self._processes]
+        return [member for process in own for member in (process, *process.children())]
 
     def memory(self) -> int:
         """The bytes that its processes use."""
