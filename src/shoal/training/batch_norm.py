@@ -13,6 +13,8 @@ from shoal.values.replica import ReplicaContext
 
 M = TypeVar("M", bound=torch.nn.Module)
 
+IS_SYNCHRONISED = "_shoal_is_synchronised"
+
 
 def sync_batch_norm(model: M) -> M:
     """Makes every batch normalisation in `model` use the statistics of all replicas, on any device.
@@ -22,6 +24,9 @@ def sync_batch_norm(model: M) -> M:
     for layer in model.modules():
         if isinstance(layer, torch_internals.BATCH_NORM_LAYER):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    for layer in getattr(model, "_flatten_layers", list)():  # Keras's layers are not among its modules.
+        if hasattr(layer, "moving_mean"):
+            vars(layer)[IS_SYNCHRONISED] = True
     return model
 
 
