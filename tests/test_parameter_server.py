@@ -97,6 +97,7 @@ def test_every_stock_optimizer_gives_plain_numbers_and_state(coordinator, cls):
     "layer",
     [
         lambda: nn.Sequential(nn.Embedding(20, 3, sparse=True, padding_idx=-1), nn.Flatten()),
+        lambda: nn.Sequential(nn.Embedding(20, 3, sparse=True), nn.Flatten()),
         lambda: nn.EmbeddingBag(20, 3, sparse=True, padding_idx=4),
         lambda: nn.EmbeddingBag(20, 3, sparse=True, mode="sum", max_norm=1.0),
     ],
@@ -330,6 +331,35 @@ def test_a_change_that_would_stay_on_the_worker_is_refused(strategy):
     with pytest.raises(RuntimeError, match="`losses`"):
         strategy.run(lambda: losses.append(1))
     assert strategy.run(lambda: losses) == []
+    model = nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match=r"`model\.bias`"):
+        strategy.run(lambda: setattr(model, "bias", nn.Parameter(torch.ones(2))))
+
+
+def test_mixed_precision_with_a_scaler(coordinator):
+    def scaled_step(model, optimizers, scaler, batch):
+        optimizers[0].zero_grad()
+        with torch.autocast("cpu"):
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizers[0])
+        scaler.update()
+        return loss
+
+    build = with_optimizer(mlp, optim.Adam, fused=True)
+    train_both(coordinator, lambda: (*build(), torch.GradScaler("cpu")), dense_batches(3), scaled_step)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_with_a_table_and_a_variable(coordinator):
+    def counted_step(*args):
+        count.assign_add(1)
+        return step(*args) + count * 0
+
+    count = shoal.Variable(0)
+    build = with_optimizer(lambda: nn.Sequential(nn.EmbeddingBag(20, 5, sparse=True), mlp()), optim.SGD, lr=0.1)
+    train_both(coordinator, build, id_batches(3), torch.compile(counted_step, backend="aot_eager"))
+    assert count == 6
 
 
 def test_output_random_draws_and_no_grad_are_the_scripts(strategy, capsys):

@@ -4,11 +4,13 @@ from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import optim
 
 from shoal import torch_internals
 from shoal.parameter_server.layout import has_rows, sparse
+from shoal.runtime.memory import tensor_bytes
 
 Group = tuple[dict[str, Any], dict[str, Any]]
 """A parameter group's options, and each shard's gradient. A sparse one is its indices, values and shape."""
@@ -59,10 +61,15 @@ def _gather(
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     def take(whole: torch.Tensor) -> torch.Tensor:
         part = whole.index_select(0, rows)
-        afterwards.callback(whole.index_copy_, 0, rows, part)
+        afterwards.callback(np.put, _records(whole), rows.numpy(), _records(part))  # Thrice as fast as `index_copy_`.
         return part
 
     return take(weight), {name: take(value) if has_rows(value, weight) else value for name, value in state.items()}
+
+
+def _records(tensor: torch.Tensor) -> Any:
+    """An array with one opaque element for each row."""
+    return np.frombuffer(tensor_bytes(tensor), f"V{tensor.shape[1:].numel() * tensor.itemsize}")
 
 
 def _can_fuse(optimizer: Any, options: dict[str, Any], weights: list[Any]) -> bool:

@@ -204,6 +204,10 @@ def _embed(func: Callable[..., torch.Tensor], call: inspect.BoundArguments) -> t
     rows = _look_up(copy, ids, None if max_norm is None else (max_norm, options["norm_type"])).to(table.device)
     if table.requires_grad and torch.is_grad_enabled():
         rows = _with_gradient(table, rows, ids, options["sparse"])
+    if func is functional.embedding and padding is None and not options["scale_grad_by_freq"]:
+        return rows.index_select(0, positions.view(-1)).view(
+            *positions.shape, rows.shape[1]
+        )  # Its backward is quicker.
     positions = positions.to(options["input"].dtype)
     return func(
         **options | {"input": positions, "weight": rows, "padding_idx": padding, "max_norm": None, "sparse": False}
@@ -233,7 +237,7 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (shape, ids, is_sparse), gradient = ctx.arguments, gradients[0]
         if ids is not None:
-            gradient = sparse(ids[None].to(gradient.device), gradient, shape)
+            gradient = torch_internals.eagerly(sparse)(ids[None].to(gradient.device), gradient, shape)
         return gradient if is_sparse else gradient.to_dense(), None, None, None
 
 

@@ -19,7 +19,9 @@ OVERWRITES = frozenset({"copy_", "fill_", "zero_", "constant_", "normal_", "unif
 
 _ABOUT_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
 _NOT_ABOUT_VALUES = frozenset(
-    {"__hash__", "__len__", "size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
+    {"__hash__", "__len__", "size", "dim", "numel", "nelement", "element_size", "stride", "storage_offset"}
+    | {"ndimension", "get_device", "is_floating_point", "is_complex", "is_signed", "is_contiguous", "is_conj", "is_neg"}
+    | {"is_inference", "is_pinned", "is_shared", "_is_view", "_is_zerotensor", "has_names"}
     | {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"}
 )
 _IN_PLACE = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow"))
@@ -31,6 +33,8 @@ def name_of(func: Any) -> str | None:
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "")
         return None if attribute not in _ABOUT_VALUES else attribute if name == "__get__" else f"{attribute}="
+    if name == "untyped_storage" and torch.compiler.is_compiling():  # The compiler is making a fake tensor.
+        return None
     return None if name in _NOT_ABOUT_VALUES else name
 
 
@@ -50,7 +54,7 @@ class Stored:
             with torch_internals.no_subclass_function():
                 return func(*args, **kwargs or {})
         if torch.compiler.is_compiling():
-            return torch_internals.eagerly(cls._apply)(name, func, types, args, kwargs or {})
+            return torch_internals.eagerly(_apply_outside_graph)(cls, name, func, types, args, kwargs or {})
         return cls._apply(name, func, types, args, kwargs or {})
 
     @classmethod
@@ -92,6 +96,10 @@ class Stored:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), self.as_plain())
+
+
+def _apply_outside_graph(cls: Any, *call: Any) -> Any:
+    return cls._apply(*call)
 
 
 class _Dense(Stored):

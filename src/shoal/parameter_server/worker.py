@@ -1,6 +1,5 @@
 """What a worker does: it follows the coordinator's journal, and runs one call after another."""
 
-import itertools
 import marshal
 import sys
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from enum import IntEnum
 from typing import Any, NamedTuple, final
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from shoal import nest, torch_internals
 from shoal.cluster.timeouts import heartbeat_timeout
@@ -18,20 +16,16 @@ from shoal.errors import UnavailableError
 from shoal.parameter_server.datasets import Inputs
 from shoal.parameter_server.journal import Order, local_objects
 from shoal.parameter_server.outpost import Holdings, Outpost
-from shoal.parameter_server.schedulers import Follower, can_follow
+from shoal.parameter_server.schedulers import Follower
 from shoal.parameter_server.servers import Job, Servers
 from shoal.parameter_server.shards import Counts
-from shoal.parameter_server.store import copies
+from shoal.parameter_server.watcher import Watcher
 from shoal.remote import values
 from shoal.remote.output import forwarding_output
 from shoal.remote.server import Peer, Service, extend_search_path
 from shoal.remote.wire import Message
 from shoal.runtime.ambient import Surroundings
 from shoal.runtime.devices import CPU, accelerators, make_current
-from shoal.runtime.mirror.code_nodes import BindingNode
-from shoal.runtime.mirror.graph import Dropped, Observer
-from shoal.runtime.mirror.nodes import Node, Scope
-from shoal.runtime.mirror.origins import is_metric
 from shoal.runtime.mirror.pickling import Encoded
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.receiver import Receiver
@@ -86,7 +80,7 @@ class Session(Service):
         self._strategy = assignment.strategy(device, self._inputs)
         self._servers = Servers(assignment.job, assignment.session, heartbeat_timeout())
         self._store = Outpost(self._servers, lambda: peer.server.is_next(peer))
-        self._streams, self._heap, self._watcher = Streams(0, device), Heap(), _Watcher()
+        self._streams, self._heap, self._watcher = Streams(0, device), Heap(), Watcher()
         self._resumption: tuple[Counts, list[int]] = {}, []
         self._failed_generation = -1
         self._resources = ExitStack()
@@ -202,30 +196,3 @@ def _value_of(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return leaf.detach() if type(leaf) in (torch.Tensor, torch.nn.Parameter) else leaf.detach().clone()
-
-
-class _Watcher(Observer):
-    """Observes the walk after a call, and refuses a change that would stay on this worker unseen."""
-
-    is_after_step, scope = True, Scope.OWN
-
-    def __init__(self) -> None:
-        self._handles = itertools.count(-(1 << 62), -1)
-
-    def handle_for(self, parent: Node | None, key: Any, position: int) -> int:
-        return next(self._handles)
-
-    def changed(self, node: Node, keys: list[Any], dropped: Dropped) -> None:
-        target = node.get()
-        if isinstance(target, LRScheduler):  # Only those that the function itself refers to are kept in step.
-            is_harmless = can_follow(target) and node.scope is Scope.CAPTURED
-        else:
-            is_harmless = node.scope is not Scope.CAPTURED and not is_metric(target)
-            is_harmless |= isinstance(target, torch.GradScaler) or (type(node) is BindingNode and node.is_import)
-        if is_harmless or node.is_new or id(target) in copies:
-            return
-        raise RuntimeError(
-            f"The function changed `{node.name}`, and only its own worker would see that. Return the value, keep it in "
-            "a shoal.Variable, or make the change on the coordinator. State that each worker should keep for itself "
-            "belongs in an attribute of a module, and input in a per-worker dataset."
-        )
