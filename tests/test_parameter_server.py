@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import json
+import secrets
 import traceback
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -23,8 +24,10 @@ from shoal.parameter_server.layout import Planner, layout_of
 
 @pytest.fixture(scope="module")
 def strategy():
-    with shoal.ParameterServerStrategy(None, shoal.FixedShardsPartitioner(3), num_workers=1, num_ps=2) as strategy:
-        yield strategy
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHOAL_KEY", secrets.token_hex(32))
+        with shoal.ParameterServerStrategy(None, shoal.FixedShardsPartitioner(3), num_workers=1, num_ps=2) as strategy:
+            yield strategy
 
 
 @pytest.fixture

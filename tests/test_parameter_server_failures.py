@@ -292,6 +292,7 @@ def test_a_task_with_another_key_fails_at_start_up(odd_one):
 @pytest.mark.slow
 def test_a_local_cluster_replaces_its_workers_and_gives_up_a_function_that_kills_them(monkeypatch):
     monkeypatch.setattr("shoal.parameter_server.dispatcher.MOST_WORKERS_LOST", 2)
+    monkeypatch.setenv("SHOAL_KEY", secrets.token_hex(32))
     with shoal.ParameterServerStrategy(num_workers=1) as strategy:
         with pytest.raises(shoal.UnavailableError, match="2 workers were lost"):
             strategy.run(lambda: os.kill(os.getpid(), signal.SIGKILL))

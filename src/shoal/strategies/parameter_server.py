@@ -39,7 +39,6 @@ class ParameterServerStrategy(Strategy):
     """
 
     _stores_variables_once = True
-    _will_resume = False
     _driver: Driver
 
     def __init__(

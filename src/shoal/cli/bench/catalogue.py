@@ -12,6 +12,7 @@ from shoal.cli.bench.checkpoints import checkpoints
 from shoal.cli.bench.hosts import can_make_hosts
 from shoal.cli.bench.measuring import Settings, Table
 from shoal.cli.bench.one_gpu import one_gpu
+from shoal.cli.bench.parameter_server import can_hold_large_table, large_table, parameter_server
 from shoal.cli.bench.workloads import STANDARD, WORKLOADS
 
 
@@ -35,6 +36,8 @@ SUITES = {
     "mesh": Suite(mesh.mesh),
     "mesh_memory": Suite(mesh.mesh_memory, lambda: sys.platform == "linux", "Linux"),
     "backend": Suite(mesh.backend),
+    "parameter_server": Suite(parameter_server),
+    "large_table": Suite(large_table, can_hold_large_table, "Linux, and 8 GB free in memory and on disk"),
     "one_gpu": Suite(one_gpu, torch.cuda.is_available, "a CUDA device"),
 }
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -54,6 +55,11 @@ def parameter_server(settings: Settings) -> Iterator[Table]:
     for name in list(contenders)[:2] if settings.tensorflow else ():
         table.add_ratio("TensorFlow", name)
     yield table
+
+
+def can_hold_large_table() -> bool:
+    free = psutil.virtual_memory().available, psutil.disk_usage(tempfile.gettempdir()).free
+    return sys.platform == "linux" and min(free) > 8e9
 
 
 def large_table(settings: Settings) -> Iterator[Table]:
@@ -129,8 +135,8 @@ def _train_table(rows: int, rounds: int) -> list[tuple[str, float]]:
         while True:
             yield torch.randint(rows, (256, 26)), torch.randint(2, (256,))
 
-    def timed(name: str, action: Callable[[], Any]) -> Any:
-        began, result = time.perf_counter(), action()
+    def timed(name: str, *actions: Callable[[], Any]) -> Any:
+        began, (result, *_) = time.perf_counter(), [action() for action in actions]
         figures.append((f"s to {name}", time.perf_counter() - began))
         return result
 
@@ -146,7 +152,7 @@ def _train_table(rows: int, rounds: int) -> list[tuple[str, float]]:
         times = [_turn(coordinator, _step, args, 200)[0] for _ in range(rounds + 1)]
         figures += [("ms per step", seconds * 1e3) for seconds in times[1:]]
         with Checkpoint(strategy, directory, model=model, optimizer=optimizer) as checkpoint:
-            timed("save", lambda: (checkpoint.save(1), checkpoint.wait()))
+            timed("save", partial(checkpoint.save, 1), checkpoint.wait)
             timed("restore", checkpoint.restore)
         coordinator_process = psutil.Process()
         tasks = sorted(coordinator_process.children(), key=lambda task: task.pid)[-4:]  # Servers are started first.
