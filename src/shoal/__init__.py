@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from shoal.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from shoal.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
     from shoal.strategies.parameter_server import ParameterServerStrategy as ParameterServerStrategy
+    from shoal.strategies.tpu import TPUStrategy as TPUStrategy
     from shoal.training.batch_norm import sync_batch_norm as sync_batch_norm
     from shoal.training.losses import get_loss_reduction as get_loss_reduction
     from shoal.training.losses import global_mean as global_mean

@@ -155,6 +155,8 @@ def create_state(optimizer: Any) -> None:
 def process_group(engine: str, store: Any, rank: int, size: int, ip: str, timeout: timedelta) -> Any:
     """A group that `torch.distributed` does not know of. Gloo listens on `ip` alone."""
     engines: Any = torch.distributed
+    if engine == "tpu_dist":
+        return engines.Backend._plugins[engine.upper()].creator_fn(store, rank, size, timeout)
     if engine == "nccl":
         options = engines.ProcessGroupNCCL.Options()
         options._timeout = timeout

@@ -29,7 +29,7 @@ def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Proce
             "Use 'gloo' or 'nccl' for this group."
         )
     watch = _Watch(list(map(int, process_ids)), timeout.total_seconds(), is_crowded=size > usable_cores())
-    wiring = ClusterWiring(tokens[0], [CPU] * size, [range(size)], False, Plan(), None, "")
+    wiring = ClusterWiring(tokens[0], [CPU] * size, [range(size)], None, Plan(), None, "")
     group = wiring.connect(rank, (), watch.patience)
     return ProcessGroup(rank, size, lambda: group)
 

@@ -1,4 +1,4 @@
-"""`torch.distributed`'s engines: Gloo, and NCCL between distinct GPUs.
+"""`torch.distributed`'s engines: Gloo, NCCL between distinct GPUs, and TorchTPU's between TPU cores.
 
 An engine is private, so it neither needs nor disturbs `init_process_group`. It is entered only after every replica
 has agreed to, in a meeting.
@@ -19,6 +19,8 @@ from shoal.errors import UnavailableError
 from shoal.runtime.network.hosts import interface_of
 from shoal.runtime.waiting import TICK, Patience
 
+DeviceEngine = Literal["nccl", "tpu_dist"]
+
 FOREVER = datetime.timedelta(days=365)  # A slow replica is waited for. A lost one is noticed by its client.
 
 _A_TICK = datetime.timedelta(seconds=TICK)
@@ -30,7 +32,7 @@ class Engine:
 
     def __init__(
         self,
-        kind: Literal["gloo", "nccl"],
+        kind: Literal["gloo"] | DeviceEngine,
         store: dist.Store,
         place: tuple[int, int],
         device: torch.device,
@@ -42,7 +44,7 @@ class Engine:
         self.is_gloo, self._patience = kind == "gloo", patience
         self.device = torch.device("cpu") if self.is_gloo else device
         self._is_abandoned = False
-        if not self.is_gloo:
+        if kind == "nccl":
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # It would end the process.
             if (interface := interface_of(ip)) is not None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from shoal.cluster.spec import Address
 from shoal.collectives.cross_device_ops import Carrier
-from shoal.collectives.engines import FOREVER, Engine
+from shoal.collectives.engines import FOREVER, DeviceEngine, Engine
 from shoal.collectives.group import Group, Plan
 from shoal.collectives.relay import Relay
 from shoal.collectives.shared_memory import SharedMemoryGroup
@@ -75,7 +75,8 @@ class ClusterWiring:
     devices: Sequence[torch.device]
     hosts: Sequence[Sequence[int]]
     """The ranks that can share memory, in order."""
-    uses_nccl: bool
+    engine: DeviceEngine | None
+    """What joins the devices themselves. With none, tensors pass through the hosts."""
     plan: Plan
     store: Address | None
     """The chief's, unless shared memory carries everything."""
@@ -89,15 +90,15 @@ class ClusterWiring:
 
     def _connect(self, rank: int, patience: Patience) -> Group:
         number, near = next((number, ranks) for number, ranks in enumerate(self.hosts) if rank in ranks)
-        is_alone = len(self.hosts) == 1 and not self.uses_nccl
+        is_alone = len(self.hosts) == 1 and self.engine is None
         host = self._connect_host(near, rank, self.plan._replace(bucket=None), patience)
         if is_alone:
             return host
         is_leader = rank == near[0] and len(self.hosts) > 1
-        store: Any = patience.during(self._open_store) if is_leader or self.uses_nccl else None
+        store: Any = patience.during(self._open_store) if is_leader or self.engine else None
         relay = Relay(host, self.hosts, self._relay_end(number, store, patience) if is_leader else None, patience)
-        if self.uses_nccl:
-            engine = Engine("nccl", store, (rank, len(self.devices)), self.devices[rank], self.own_ip, patience)
+        if self.engine is not None:
+            engine = Engine(self.engine, store, (rank, len(self.devices)), self.devices[rank], self.own_ip, patience)
             return TorchDistributedGroup(rank, self.devices, self.plan, relay, engine)
         place = number, len(self.hosts)
         between = Engine("gloo", store, place, self.devices[rank], self.own_ip, patience) if is_leader else None

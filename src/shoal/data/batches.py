@@ -97,6 +97,10 @@ class Splitter:
 
         return join([model, *batches, *[empty] * idle], is_top=True)
 
+    def pad(self, batch: Any, size: int) -> Any:
+        """The batch with its last example repeated until it has `size`."""
+        return self._map_columns(lambda column, _: _padded(column, size), None, batch, _TOP)
+
     def count(self, batch: Any) -> int:
         """The examples in a batch."""
         lengths: list[int] = []
@@ -141,6 +145,15 @@ def _rows(column: Any, name: str, start: int, stop: int) -> Any:
     raise TypeError(
         f"{name} has the layout {column.layout}, which cannot be split. Make it dense or COO, or {_BY_HAND}"
     )
+
+
+def _padded(column: Any, size: int) -> Any:
+    if len(column) == size:
+        return column
+    rows = [min(row, len(column) - 1) for row in range(size)]
+    if isinstance(column, torch.Tensor):
+        return column.index_select(0, torch.tensor(rows, device=column.device))
+    return column[rows] if isinstance(column, np.ndarray) else type(column)(column[row] for row in rows)
 
 
 def _check_can_be_shared(value: Any, name: str) -> None:

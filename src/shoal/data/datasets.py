@@ -20,6 +20,8 @@ from shoal.runtime import generators
 from shoal.runtime.mirror import pickling
 from shoal.runtime.mirror.bindings import ClientOnly
 from shoal.values import scope
+from shoal.values.calls import Arguments, part_for
+from shoal.values.enums import ReduceOp
 
 _ENDED = object()
 
@@ -100,6 +102,27 @@ class DistributedDataset(ClientOnly):
                 "For several epochs, distribute a DataLoader or a list, or a new generator for each."
             )
         return self._iterate()
+
+    def padded(self) -> Iterator[tuple[Any, Any]]:
+        """Iterates pairs of a batch and its mask, in which no replica's part is shorter than any part before it.
+
+        So a short batch brings no new shape to compile for. Parts are filled up with repeated examples, which are
+        False in the mask: a step leaves them out with `global_mean(losses, mask)`.
+        """
+        team, splitter, size = self._team, self._splitter, 0
+        for batch in self:
+            counts = Arguments([("batch", batch)], team).counts(ReduceOp.SUM)
+            parts = [part_for(rank, batch, counts, lambda part: part, team.own) for rank in team.own]
+            if not (examples := splitter.count(parts[0])):
+                continue
+            counts = counts if team.size > 1 else (examples,)
+            size = max(size, *counts)
+            parts = [splitter.pad(part, size) for part in parts]
+            masks, even = [torch.arange(size) < counts[rank] for rank in team.own], (size,) * team.size
+            if team.size == 1:
+                yield parts[0], masks[0].to(self._device)
+            else:
+                yield splitter.join(parts, parts[0], even), splitter.join(masks, masks[0], even)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the latest iteration has come, as plain data. Every task calls this."""

@@ -58,6 +58,7 @@ _CUDA: list[Setting] = [
     _attribute(torch.backends.cudnn, "enabled"),
     _attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
 ]
+_TPU: list[Setting] = [(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)]
 _NO_BLOCK = nullcontext()
 
 
@@ -67,6 +68,7 @@ class Surroundings:
     def __init__(self, kinds: set[str], *, shares_host: bool = True) -> None:
         self._kinds = sorted(kinds | {"cpu"})
         self._settings = _GENERAL + (_OF_THE_HOST if shares_host else []) + (_CUDA if "cuda" in kinds else [])
+        self._settings += _TPU if "tpu" in kinds else []
         self._readers = [read for read, _ in self._settings]
         self._values: list[Any] = []
         self._blocks: tuple[Any, ...] = ()

@@ -96,6 +96,12 @@ def digests_on_device(tensors: Sequence[torch.Tensor | None]) -> list[int | None
     ]
 
 
+def checksum(tensor: torch.Tensor) -> int:
+    """A hash that the tensor's own device computes. Unlike a plain sum, it notices elements that change places."""
+    words = _words(tensor)
+    return int((words * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)).sum())
+
+
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     data = flat(tensor if is_dense(tensor) else tensor.contiguous()).detach().view(torch.uint8)
     return data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)

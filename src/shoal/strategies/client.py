@@ -100,9 +100,9 @@ class Client:
                     return self._participant
                 self._crew.broadcast(Order.RESET)
         share_threads(self, self._setup.threads)
-        make_current(self._device)
         with _ConnectionGuard():
             group = self._crew.group()
+        make_current(self._device)  # A TPU cannot be used before it is connected.
         self._surroundings = Surroundings(self._setup.kinds)
         self._sender = Sender(local_objects(strategy, self._device), self._device, one_step_at_a_time)
         self._agreement = Agreement(self._tasks, self._sender.graph) if self._tasks.size > 1 else None

@@ -82,6 +82,12 @@ def _build_mesh(*arguments: Any) -> Strategy:
     return MeshStrategy(*arguments)
 
 
+def _build_tpu() -> Strategy:
+    from shoal.strategies.tpu import TPUStrategy
+
+    return TPUStrategy()
+
+
 Recipe = tuple[Callable[..., Strategy | None], list[Any]]
 """What to call, and with which arguments."""
 
@@ -95,6 +101,7 @@ _RECIPES: dict[str, Callable[[_Options, int], Recipe]] = {
         [None, options.communication()],
     ),
     "mesh": lambda options, cpus: (_build_mesh, [options.devices(cpus), options.cross_device_ops()]),
+    "tpu": lambda options, _: (_build_tpu, []),
     "parameter_server": lambda options, _: (ParameterServerStrategy, []),
     "central_storage": lambda options, cpus: (CentralStorageStrategy, [options.devices(cpus)]),
 }
@@ -110,7 +117,7 @@ def get_distribution_strategy(
 
     Args:
         distribution_strategy: `off` (which returns None), `default`, `one_device`, `mirrored`,
-            `multi_worker_mirrored`, `central_storage`, `parameter_server` or `mesh`.
+            `multi_worker_mirrored`, `central_storage`, `parameter_server`, `mesh` or `tpu` (every core).
         num_gpus: How many accelerators this task uses, by default all. With none, there is one CPU replica.
         all_reduce_alg: For `mirrored`: `nccl`, `hierarchical_copy`, `shared_memory` or `reduction_to_one_device`.
             For `multi_worker_mirrored`: `ring` or `nccl`.

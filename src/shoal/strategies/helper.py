@@ -59,8 +59,8 @@ class Helper:
         rank, setup = pickle.loads(self._channel.receive().body)
         patience.spin, devices = Patience.unless(setup.is_crowded, self._on_tick).spin, setup.wiring.devices
         self._device, self._name = devices[rank], replica_name(rank // setup.grid.model, devices[rank])
-        make_current(self._device)
         self._group = setup.wiring.connect(rank, [SocketPipe(link, patience)], patience)
+        make_current(self._device)
         self._strategy = object.__new__(setup.strategy_class)
         setup.initialise(self._strategy, rank, OneTask())
         self._surroundings = Surroundings(setup.kinds)

@@ -12,6 +12,7 @@ from shoal.cluster.spec import Address
 from shoal.cluster.task import Task
 from shoal.collectives.communication import CommunicationOptions
 from shoal.collectives.cross_device_ops import GLOO_BUCKET, NCCL_BUCKET
+from shoal.collectives.engines import DeviceEngine
 from shoal.collectives.group import Plan
 from shoal.collectives.wiring import ClusterWiring, open_store
 from shoal.errors import MismatchError, UnavailableError
@@ -45,7 +46,8 @@ class Job:
 
         def wiring(name: str, members: Any, on: list[torch.device], uses_nccl: bool, plan: Plan) -> ClusterWiring:
             by_host = layout.by_host(members)
-            return ClusterWiring(f"{meeting.token} {name}", on, by_host, uses_nccl, plan, store, meeting.own_ip)
+            engine: DeviceEngine | None = "nccl" if uses_nccl else None
+            return ClusterWiring(f"{meeting.token} {name}", on, by_host, engine, plan, store, meeting.own_ip)
 
         bucket = communication.bytes_per_pack or (NCCL_BUCKET if layout.uses_nccl else GLOO_BUCKET)
         every_device = [torch.device(name) for names in layout.devices for name in names]

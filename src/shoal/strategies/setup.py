@@ -1,7 +1,7 @@
 """Putting a synchronous strategy together from its parts."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -12,6 +12,7 @@ from shoal.cluster.spec import Address
 from shoal.cluster.task import Task
 from shoal.collectives.communication import CommunicationImplementation, CommunicationOptions
 from shoal.collectives.cross_device_ops import CrossDeviceOps, FastestAllReduce, NcclAllReduce
+from shoal.collectives.engines import DeviceEngine
 from shoal.collectives.group import Plan
 from shoal.collectives.lanes import MeshWiring
 from shoal.collectives.tasks import OneTask
@@ -28,6 +29,11 @@ from shoal.strategies.solo import SoloDriver
 from shoal.values.enums import ReduceOp
 
 is_helper_process = False
+
+
+def in_lanes(whole: ClusterWiring, grid: Grid) -> Wiring:
+    """The wiring for a mesh of this shape."""
+    return MeshWiring(whole, grid) if grid.splits_models else whole
 
 
 def local_driver(strategy: Strategy, devices: list[torch.device], cross_device_ops: CrossDeviceOps | None) -> Driver:
@@ -61,8 +67,8 @@ def join_cluster(
     if not isinstance(options, CommunicationOptions | None):
         raise TypeError(f"communication_options={options!r} is not valid. Pass a shoal.CommunicationOptions.")
     options, own = options or CommunicationOptions(), resolve_devices(devices)
-    if (task := _trainer(strategy, resolver)).num_workers > 1:
-        _join_job(strategy, task, None if devices is None else own, options, {"batch": -1}, loss_reduction)
+    if (task := trainer(strategy, resolver)).num_workers > 1:
+        join_job(strategy, task, None if devices is None else own, options, {"batch": -1}, loss_reduction)
     else:
         Strategy.__init__(strategy, own, loss_reduction)
         wants_nccl = options.implementation is CommunicationImplementation.NCCL
@@ -78,28 +84,37 @@ def join_mesh(
     loss_reduction: ReduceOp | str,
 ) -> None:
     """Initialises a strategy on a mesh, which spans the cluster if there is one."""
-    task, least = _trainer(strategy, None), Grid.parse(sizes, None)
+    task, least = trainer(strategy, None), Grid.parse(sizes, None)
     tasks, own = max(1, task.num_workers), None if devices is None else resolve_devices(devices)
     if own is None and (only_device is not None or not accelerators()):
         own = [resolve_device(only_device or CPU)] * max(1, least.size // tasks)
     if cross_device_ops is not None and (tasks > 1 or least.splits_models):
         raise ValueError("cross_device_ops applies to a mesh of 'batch' alone, on one machine. Leave it out.")
     if tasks > 1:
-        _join_job(strategy, task, own, CommunicationOptions(), sizes, loss_reduction)
+        join_job(strategy, task, own, CommunicationOptions(), sizes, loss_reduction)
         return
     grid = Grid.parse(sizes, len(own := own or accelerators()))
     if not grid.splits_models:
         Strategy.__init__(strategy, own, loss_reduction)
         strategy._drive_with(local_driver(strategy, own, cross_device_ops))
         return
+    join_here(strategy, own, grid, "nccl" if FastestAllReduce().carrier(own) == "nccl" else None, loss_reduction)
+
+
+def join_here(
+    strategy: Strategy,
+    own: list[torch.device],
+    grid: Grid,
+    engine: DeviceEngine | None,
+    loss_reduction: ReduceOp | str,
+    wire: Callable[[ClusterWiring, Grid], Wiring] = in_lanes,
+) -> None:
+    """Initialises a strategy on a mesh that has one client."""
     _check_is_not_a_helper()
-    carrier = FastestAllReduce().carrier(own)
-    store = None if carrier == "shared memory" else open_store(LOOPBACK)
+    store = None if engine is None and has_anonymous_memory() else open_store(LOOPBACK)
     hosts = [list(range(len(own)))] if has_anonymous_memory() else [[rank] for rank in range(len(own))]
     address = None if store is None else Address(LOOPBACK, store.port)
-    wiring = MeshWiring(
-        ClusterWiring(secrets.token_hex(16), own, hosts, carrier == "nccl", Plan(), address, LOOPBACK), grid
-    )
+    wiring = wire(ClusterWiring(secrets.token_hex(16), own, hosts, engine, Plan(), address, LOOPBACK), grid)
     setup = _local_setup(strategy, ReduceOp.parse(loss_reduction, "loss_reduction"), wiring, grid)
     setup.initialise(strategy, 0, OneTask())
     strategy._drive_with(Client(strategy, setup, keep=store))
@@ -110,7 +125,7 @@ def _local_setup(strategy: Strategy, loss_reduction: ReduceOp, wiring: Wiring, g
     return Setup(type(strategy), loss_reduction, wiring, range(grid.size), max(1, cores), not cores, grid)
 
 
-def _trainer(strategy: Strategy, resolver: ClusterResolver | None) -> Task:
+def trainer(strategy: Strategy, resolver: ClusterResolver | None) -> Task:
     """This process's task. An evaluator, like a task with no cluster, works by itself."""
     strategy._cluster_resolver = resolver or find_resolver()
     task = strategy._cluster_resolver.task()
@@ -122,14 +137,16 @@ def _trainer(strategy: Strategy, resolver: ClusterResolver | None) -> Task:
     return task
 
 
-def _join_job(
+def join_job(
     strategy: Strategy,
     task: Task,
     devices: list[torch.device] | None,
     options: CommunicationOptions,
     sizes: Mapping[str, int],
     loss_reduction: ReduceOp | str,
+    wire: Callable[[ClusterWiring, Grid], Wiring] = in_lanes,
 ) -> None:
+    """Initialises a strategy on a mesh that has several clients."""
     _check_is_not_a_helper()
     loss_reduction = ReduceOp.parse(loss_reduction, "loss_reduction")
     job = Job(task, devices, options, strategy=type(strategy).__name__, loss=loss_reduction, mesh=dict(sizes))
@@ -144,7 +161,7 @@ def _join_job(
     except ValueError:
         job.close(None)
         raise
-    wiring = MeshWiring(job.wiring, grid) if grid.splits_models else job.wiring
+    wiring = wire(job.wiring, grid)
     setup = Setup(type(strategy), loss_reduction, wiring, ranks, layout.threads, layout.is_crowded, grid)
     setup.initialise(strategy, ranks[0], job)
     strategy._stay_until_closed(job.close)

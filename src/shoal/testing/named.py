@@ -95,6 +95,18 @@ _PARAMETER_SERVERS = [
     for device, gpus in (("cpu", 0), ("1gpu", 1))
 ]
 
+
+def _lacks_tpu() -> str | None:
+    from shoal.runtime.tpu import missing
+
+    return missing()
+
+
+def _on_tpu(name: str, cores: int | None = None, mesh: dict[str, int] | None = None) -> Combination:
+    """In a task of its own, since a process can join a slice only once."""
+    return Combination(name, lambda: shoal.TPUStrategy(cores, mesh=mesh), lacks=_lacks_tpu, cluster={"worker": 1})
+
+
 NAMED = {
     one.name: one
     for one in [
@@ -137,10 +149,14 @@ NAMED = {
         _mesh("mesh_strategy_shard_2_cpu", shard=2),
         _mesh("mesh_strategy_model_2_cpu", model=2),
         _mesh("mesh_strategy_2x2_cpu", shard=2, model=2),
+        *(_on_tpu(f"tpu_strategy{variant}", 2) for variant in ("", "_one_step", "_packed_var")),
+        *(_on_tpu(f"tpu_strategy{variant}_one_core", 1) for variant in ("", "_one_step")),
+        _on_tpu("tpu_strategy_spmd", mesh={"batch": -1, "model": 2}),
+        _on_tpu("cloud_tpu_strategy"),
     ]
 }
 
-_TPUS: list[str] = []
+_TPUS = ["tpu_strategy"]
 _TWO_LOCAL_REPLICAS = [
     "mirrored_strategy_with_two_cpus",
     "mirrored_strategy_with_gpu_and_cpu",
@@ -168,8 +184,8 @@ LISTS = {
         "tpu_strategies": _TPUS,
         "all_strategies_minus_default": [*_MINUS_DEFAULT_AND_TPU, *_TPUS],
         "all_strategies": ["default_strategy", *_MINUS_DEFAULT_AND_TPU, *_TPUS],
-        "multidevice_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS[:2]],
-        "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TWO_BY_ONE, *_TPUS[:2]],
+        "multidevice_strategies": [*_TWO_LOCAL_REPLICAS, *_TPUS],
+        "two_replica_strategies": [*_TWO_LOCAL_REPLICAS, *_TWO_BY_ONE, *_TPUS],
         "four_replica_strategies": [f"multi_worker_mirrored_{shape}" for shape in ("2x2_cpu", "2x2_gpu", "4x1_cpu")],
         "multiworker_strategies": _MULTI_WORKER,
         "mesh_strategies": [name for name in NAMED if name.startswith("mesh_")],

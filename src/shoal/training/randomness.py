@@ -79,14 +79,14 @@ class SeedSequence:
             "steps": [seed if current else None for seed, current in zip(self._seeds, is_current, strict=True)],
         }
         if self._device.type != "cpu":
-            state[self._device.type] = torch.get_device_module(self._device).get_rng_state(self._device)
+            state[self._device.type] = _DeviceGenerator(self._device).get_state()
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes what `state` returned, under any strategy."""
         generators.set_state(state["script"])
         if self._device.type in state:
-            torch.get_device_module(self._device).set_rng_state(state[self._device.type], self._device)
+            _DeviceGenerator(self._device).set_state(state[self._device.type])
         self._seeds = [seed or 0 for seed in state["steps"]]
         self._epochs = [None if seed is None else now for seed, now in zip(state["steps"], _epochs(), strict=True)]
 
@@ -129,6 +129,9 @@ class _DeviceGenerator:
         self.manual_seed = module.manual_seed
         self.get_state = functools.partial(module.get_rng_state, device)
         self.set_state = functools.partial(module.set_rng_state, device=device)
+        if device.type == "tpu":  # TorchTPU lets only PyTorch itself call `get_rng_state`.
+            generator = module.default_generators[device.index]
+            self.get_state, self.set_state = generator.get_state, generator.set_state
 
 
 def _epochs() -> list[object]:

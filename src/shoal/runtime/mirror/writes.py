@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from shoal.runtime.drafts import Draft
-from shoal.runtime.memory import digest, is_ordinary, view_bytes, whole_storage
+from shoal.runtime.memory import checksum, digest, is_ordinary, view_bytes, whole_storage
 from shoal.torch_internals import (
     is_sharded,
     is_unwritten,
@@ -92,7 +92,7 @@ class Watch:
         if tensor.is_cpu:
             current = xxhash.xxh3_64_intdigest(view_bytes(storage, storage_address(tensor), storage.nbytes()))
         else:
-            current = digest(whole_storage(storage))
+            current = (digest if can_be_marked(tensor) else checksum)(whole_storage(storage))
         if current != self._digest:
             self.writes, self._digest = self.writes + 1, current
 
@@ -134,6 +134,8 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
         return None
     if type(gradient) is not torch.Tensor and is_sharded(gradient):
         return id(gradient), 0
+    if not can_be_marked(gradient):
+        return id(gradient), checksum(gradient)
     if gradient.is_sparse:
         try_to_mark(sparse_parts(gradient)[1])
     elif gradient.nbytes < COUNTED_FROM:
@@ -151,13 +153,22 @@ def is_as_stamped(gradient: torch.Tensor | None, earlier: Stamp) -> bool:
         return False
     if type(gradient) is not torch.Tensor and is_sharded(gradient):
         return True
+    if not can_be_marked(gradient):
+        return checksum(gradient) == earlier[1]
     return version(gradient) == earlier[1] and is_unwritten(
         sparse_parts(gradient)[1] if gradient.is_sparse else gradient
     )
 
 
+def can_be_marked(tensor: torch.Tensor) -> bool:
+    """TorchTPU lets a storage be marked, and then refuses to write to it."""
+    return tensor.is_cpu or tensor.device.type != "tpu"
+
+
 def try_to_mark(tensor: torch.Tensor) -> bool:
     """Marks the storage as unwritten, without counting a write."""
+    if not can_be_marked(tensor):
+        return False
     try:
         mark_unwritten(tensor.detach() if tensor.requires_grad else tensor)
     except RuntimeError:  # PyTorch did not allocate the memory.
