@@ -181,7 +181,7 @@ def _open_events(estimator: "Estimator", name: str, purge_step: int | None = Non
     """A writer of event files in a folder of the `model_dir`, or None if there are to be none."""
     is_installed = importlib.util.find_spec("tensorboard") is not None
     if estimator.config.tensorboard and not is_installed:
-        raise ModuleNotFoundError("tensorboard=True needs TensorBoard. Run `pip install 'shoal[tensorboard]'`.")
+        raise ModuleNotFoundError("tensorboard=True needs TensorBoard. Run `pip install tensorboard`.")
     if estimator.config.tensorboard is False or not is_installed:
         return None
     from torch.utils.tensorboard import SummaryWriter

@@ -32,7 +32,7 @@ def missing() -> str | None:
     if hasattr(torch, "tpu") and torch.accelerator.device_count():
         return None
     if find_spec("torch_tpu") is None:
-        return "TorchTPU, which is not installed: pip install 'shoal[tpu]'"
+        return "TorchTPU, which is not installed: pip install 'torch-tpu>=0.3'"
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         return "TorchTPU, which TORCH_DEVICE_BACKEND_AUTOLOAD keeps PyTorch from loading: unset that variable"
     return "a TPU, and TorchTPU finds none on this machine: use a TPU host, and let a container see /dev/vfio"

@@ -12,6 +12,7 @@ from shoal.runtime.waiting import usable_cores
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 _DEFAULT_MMAP_MAX = 65536
 _LARGEST_MMAP_THRESHOLD = 32 << 20
+_SPARING_MMAP_THRESHOLD = 1 << 20
 _NEVER = 2**31 - 1
 _TOLERATED_GROWTH = 16 << 20
 _CHECK_EVERY = 0.1
@@ -63,10 +64,16 @@ class Heap:
         """Large blocks come from the heap until `end_step`. The script's own are still mapped and returned."""
         if _glibc is not None:
             if not self._tuned:
-                _glibc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
                 _glibc.mallopt(_TRIM_THRESHOLD, _NEVER)
                 self._tuned = True
+            _glibc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
             _glibc.mallopt(_MMAP_MAX, 0)
+
+    def spare_memory(self) -> None:
+        """Until the next `begin_step`, large blocks go back at once. In the heap, their holes can double the peak."""
+        if _glibc is not None:
+            _glibc.mallopt(_MMAP_THRESHOLD, _SPARING_MMAP_THRESHOLD)
+            _glibc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
 
     def end_step(self) -> None:
         """Returns the free pages if the heap has grown: an aligned block often does not fit its old place."""
@@ -93,6 +100,7 @@ class Heap:
     def release(self) -> None:
         """Goes back to the largest thresholds that glibc would have chosen by itself."""
         if _glibc is not None and self._tuned:
+            _glibc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
             _glibc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
             self._tuned = False
             self.trim()

@@ -95,6 +95,7 @@ class ParameterServerStrategy(Strategy):
 
     def _load_state(self, obj: Any, state: Any) -> None:
         states.load_state(self._driver.home, obj, state)
+        self._placement.forget_blanks(obj)
 
 
 def _check_options(resolver: Any, partitioner: Any, num_workers: Any, num_ps: Any, max_staleness: Any) -> None:

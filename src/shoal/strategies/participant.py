@@ -62,6 +62,8 @@ class Participant:
         """Enters replica context. `copies` are this replica's, of the on-read variables."""
         session, inventory = self._open_session(), self.inventory(reach)
         self.reach, self.effects, self._serial = reach, None, call.serial
+        if inventory.has_large_sharded_model:
+            self._heap.spare_memory()
         if call.starts_together:
             self._group.meet("the start of the step")
         for variable, copy in zip(objects(inventory.on_read), copies, strict=True) if copies else ():

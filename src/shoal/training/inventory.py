@@ -8,7 +8,10 @@ from shoal.runtime.mirror.nodes import Scope
 from shoal.runtime.mirror.origins import is_metric
 from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.tensor_nodes import OrdinaryTensorNode, ShardedTensorNode, TensorNode
+from shoal.torch_internals import is_sharded
 from shoal.values.variables import SyncOnReadVariable, Variable
+
+_LARGE_MODEL = 256 << 20
 
 
 class Inventory:
@@ -19,6 +22,9 @@ class Inventory:
         every_weight = [node for node in reach.tensors() if node.scope is Scope.WEIGHT]
         self.sharded = [node for node in every_weight if type(node) is ShardedTensorNode]
         """FSDP2 reduces their gradients."""
+        split = [each for each in objects(every_weight) if is_sharded(each) or each.is_meta]
+        self.has_large_sharded_model = sum(each.numel() * each.element_size() for each in split) >= _LARGE_MODEL
+        """Or one that is about to be sharded."""
         weights = [node for node in every_weight if type(node) is not ShardedTensorNode]
         self.variables = [node for node in weights if isinstance(node.get(), Variable)]
         self.on_read = [node for node in self.variables if type(node.get()) is SyncOnReadVariable]
