@@ -167,6 +167,27 @@ def test_a_loss_that_is_not_finite_on_one_replica_stops_all_and_is_not_saved(str
     assert_close(weights_of(trained), plainly(2, in_order).state_dict())
 
 
+@replicated
+def test_weights_that_a_finite_loss_has_spoilt_are_not_saved(strategy, tmp_path):
+    estimator(tmp_path, strategy).train(shuffled, steps=1)
+    params = {"parts": {"loss_fn": lambda model, batch: (model(batch[0]) * 0).sqrt().mean()}}
+    with pytest.raises(FloatingPointError, match=r"`0\.weight` has become NaN"):
+        estimator(tmp_path, strategy, params).train(shuffled, steps=1)
+    assert saved_steps(tmp_path) == [1]
+
+
+@pytest.mark.parametrize(("frozen", "expected"), [("", [True, True]), ("1", [True, False])])
+def test_a_model_is_put_in_training_mode_but_for_parts_that_were_frozen(tmp_path, frozen, expected):
+    def build():
+        (spec := sparse_model_fn()).model.get_submodule(frozen).eval()
+        return spec
+
+    modes = []
+    hook = At(1, lambda run: modes.extend(layer.training for layer in run.model))
+    estimator(tmp_path, model_fn=build).train(ids, hook, steps=1)
+    assert modes == expected
+
+
 def test_early_stopping_and_exporters_remember_across_runs(tmp_path):
     scores = iter([0.5, 0.9, torch.nan, 0.9, 0.1, 0.1, 0.1])
     params = {"parts": {"metrics_fn": lambda model, batch: {"score": next(scores)}}}
@@ -346,6 +367,10 @@ def with_parts(folder, **parts):
             "gives a mean",
         ),
         (lambda at: shoal.run_distribute_coordinator(print, mode="standalone_client"), "needs a cluster_spec"),
+        (
+            lambda at: estimator(at, eval_distribute="mesh", remote_cluster={**REMOTE, "ps": ["localhost:2"]}),
+            "only serve",
+        ),
         (lambda at: shoal.BestExporter("accuracy"), "mode='max' or mode='min'"),
         (lambda at: shoal.LatestExporter("../up"), "cannot be a folder's"),
         (lambda at: shoal.EvalSpec(in_order, exporters=[shoal.LatestExporter()] * 2), "a folder of its own"),

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -195,6 +195,7 @@ def test_no_task_assembles_a_table_to_train_evaluate_or_export_it(tmp_path):
         return metrics, max(seen) - before
 
     metrics, growth = MultiProcessRunner(run, {"chief": 1, "worker": 1, "ps": 2}).run()["chief 0"]
+    print("Bytes added:", growth)
     assert growth < rows * width * 4 / 2
     state = torch.load(tmp_path / "export/latest/step-000000003.pt", mmap=True)
     scores = state["0.weight"][ids].mean(1) @ state["1.weight"].T + state["1.bias"]
@@ -260,25 +261,40 @@ def test_a_standalone_client_sees_errors_saves_when_interrupted_and_uses_its_tas
     assert "This is worker 1." in capsys.readouterr().out
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_the_example_runs_unchanged_under_every_strategy_and_in_both_modes(tmp_path):
-    def run(name, *options, launch=()):
-        launcher = ["-m", "shoal", "launch", *launch] if launch else []
-        command = [sys.executable, *launcher, EXAMPLE, tmp_path / name, "--steps", "200", *options]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        metrics = json.loads(output[output.rindex("{") :])
-        assert metrics["global_step"] == 200
-        assert metrics["accuracy"] > 0.85
-        print(name, metrics)
-        return torch.load(tmp_path / name / "export/latest/step-000000200.pt")
+def run_example(folder, options="", launch="", remote=None):
+    command = [sys.executable, *(["-m", "shoal", "launch", *launch.split()] if launch else []), EXAMPLE, folder]
+    command += ["--steps", "200", *options.split(), *(["--remote", json.dumps(remote)] if remote else [])]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    print(metrics := json.loads(output[output.rindex("{") :]))
+    assert metrics["global_step"] == 200
+    assert metrics["accuracy"] > 0.85
+    return torch.load(folder / "export/latest/step-000000200.pt")
 
-    alone = run("one_device")
-    for name in ("mirrored", "central_storage", "mesh"):
-        assert_close(run(name, "--strategy", name, "--cpus", "2"), alone)
-    assert_close(run("workers", launch=["--workers", "2", "--evaluator"]), alone)
-    assert_close(run("mesh of workers", "--strategy", "mesh", launch=["--workers", "2"]), alone)
-    run("servers", launch=["--chief", "--workers", "2", "--ps", "1", "--evaluator"])
-    with served(chief=1, worker=2, ps=1, evaluator=1) as cluster:
-        assert_close(run("client", "--remote", json.dumps({"worker": cluster["worker"]})), alone)
-        run("client of servers", "--remote", json.dumps(cluster))
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return run_example(tmp_path_factory.mktemp("alone"))
+
+
+EXAMPLE_RUNS = {
+    "mirrored": {"options": "--strategy mirrored --cpus 2"},
+    "central_storage": {"options": "--strategy central_storage --cpus 2"},
+    "mesh": {"options": "--strategy mesh --cpus 2"},
+    "workers": {"launch": "--workers 2 --evaluator"},
+    "mesh_of_workers": {"launch": "--workers 2", "options": "--strategy mesh"},
+    "servers": {"launch": "--chief --workers 2 --ps 1 --evaluator"},
+    "client_of_workers": {"served": {"worker": 2}},
+    "client_of_servers": {"served": {"chief": 1, "worker": 2, "ps": 1, "evaluator": 1}},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", EXAMPLE_RUNS)
+def test_the_example_runs_unchanged_under_every_strategy_and_in_both_modes(tmp_path, alone, name):
+    how = dict(EXAMPLE_RUNS[name])
+    with served(**how.pop("served")) if "served" in how else nullcontext() as cluster:
+        weights = run_example(tmp_path, remote=cluster, **how)
+    if "servers" not in name:
+        print("The largest difference:", max((weights[key] - alone[key]).abs().max() for key in alone))
+        assert_close(weights, alone)

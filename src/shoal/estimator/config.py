@@ -18,6 +18,7 @@ from shoal.strategies.factory import recipe_for
 StrategyChoice = Strategy | str | Callable[[], Strategy] | None
 """A strategy, its name, a function that builds it, or None for the one that suits the cluster."""
 
+_SPANNING = "multi_worker_mirrored", "mesh"
 _PRECISIONS = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "float16": torch.float16, "fp16": torch.float16}
 
 
@@ -71,6 +72,11 @@ class RunConfig:
                 raise ValueError(f"mixed_precision cannot be {precision!r}. Use 'bfloat16', 'float16' or None.")
             vars(self)["mixed_precision"] = dtype
         vars(self)["_task"] = self._find_task()
+        if self.num_ps_replicas and not self._task.cluster.num_tasks("evaluator") and self.eval_distribute in _SPANNING:
+            raise ValueError(
+                f"eval_distribute={self.eval_distribute!r} needs every worker, and with 'ps' tasks the workers only "
+                "serve. Leave it out, or add an evaluator to the cluster."
+            )
 
     @property
     def cluster_spec(self) -> ClusterSpec:

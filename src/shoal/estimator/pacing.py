@@ -22,6 +22,10 @@ from shoal.strategies.base import Strategy
 from shoal.strategies.default import get_strategy
 
 _QUEUED_PER_WORKER = 3
+_ADVICE = (
+    "so training has stopped without saving. Check the input and the loss, or set clip_grad_norm, and run the job "
+    "again to resume it."
+)
 
 
 def is_asynchronous(strategy: Strategy) -> bool:
@@ -30,7 +34,8 @@ def is_asynchronous(strategy: Strategy) -> bool:
 
 
 class Pace(ABC):
-    def __init__(self) -> None:
+    def __init__(self, strategy: Strategy, update: Update) -> None:
+        self._strategy, self._update, self._has_stepped = strategy, update, False
         self._ended: deque[Outcome] = deque()
 
     @abstractmethod
@@ -42,11 +47,19 @@ class Pace(ABC):
         """Waits until every step has ended."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
+    def _position(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state may be that of the other kind of pace, or of another input, which then starts afresh."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """By raising, it keeps a checkpoint from being written that lacks a step, or that could not be resumed."""
+        self.settle()
+        for name, value in self._strategy._state_of(self._update.model).items() if self._has_stepped else ():
+            if torch.is_tensor(value) and value.is_floating_point() and _has_nan(value):
+                raise FloatingPointError(f"`{name}` has become NaN, {_ADVICE}")
+        return self._position()
 
     def ended(self) -> Iterator[Outcome]:
         """The steps that have ended since it was last asked."""
@@ -55,17 +68,15 @@ class Pace(ABC):
 
     def _end(self, step: int, outcome: Outcome) -> None:
         if not math.isfinite(outcome.loss):  # It is the global loss, so every task stops here.
-            raise FloatingPointError(
-                f"The loss of step {step + 1} is {outcome.loss}, so training has stopped without saving. Lower the "
-                "learning rate, set clip_grad_norm or check the input, and run the job again to resume it."
-            )
+            raise FloatingPointError(f"The loss of step {step + 1} is {outcome.loss}, {_ADVICE}")
+        self._has_stepped = True
         self._ended.append(outcome)
 
 
 @final
 class InStep(Pace):
     def __init__(self, strategy: Strategy, task: Task, update: Update, input_fn: InputFn, params: Any) -> None:
-        super().__init__()
+        super().__init__(strategy, update)
         self._dataset = inputs.distributed(strategy, input_fn, params)
         names = [f"replica {rank}" + (f" on {task.name}" if task.type else "") for rank in strategy._team.own]
         self._take_step = partial(take_step, strategy, update, inputs.repeated(self._dataset), names)
@@ -76,7 +87,7 @@ class InStep(Pace):
     def settle(self) -> None:
         """A step has ended by the time that `start` returns."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         return {"length": inputs.length_of(self._dataset), "position": self._dataset.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -87,8 +98,8 @@ class InStep(Pace):
 @final
 class Scheduled(Pace):
     def __init__(self, strategy: Strategy, task: Task, update: Update, input_fn: InputFn, params: Any) -> None:
-        super().__init__()
-        self._coordinator, self._update = ClusterCoordinator(strategy), update
+        super().__init__(strategy, update)
+        self._coordinator = ClusterCoordinator(strategy)
         self._calls, self._first_worker = self._coordinator._driver.calls, int(task.type == "worker")
         self._build_input = partial(_dataset_of_one, input_fn, params)
         self._running: dict[int, RemoteValue] = {}
@@ -103,8 +114,7 @@ class Scheduled(Pace):
     def settle(self) -> None:
         self._collect(until=0)
 
-    def state_dict(self) -> dict[str, Any]:
-        self.settle()  # This raises if a step has failed, so no checkpoint counts a step that it lacks.
+    def _position(self) -> dict[str, Any]:
         return {"seed": self._seed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -122,6 +132,11 @@ class Scheduled(Pace):
             self._coordinator.done()  # It raises the first error, rather than that of a step that this has cancelled.
             for step in ended:
                 self._end(step, self._running.pop(step).fetch())
+
+
+def _has_nan(tensor: torch.Tensor) -> bool:
+    """A sum takes no memory, and rules it out nearly always."""
+    return tensor.dtype.itemsize > 1 and bool(tensor.sum().isnan() and tensor.isnan().any())
 
 
 def _dataset_of_one(input_fn: InputFn, params: Any, seed: int, context: InputContext) -> list[inputs.WorkerInput]:

@@ -38,7 +38,7 @@ class Update:
     """What a replica does with its part of one batch."""
 
     def __init__(self, spec: EstimatorSpec, config: RunConfig, device: torch.device) -> None:
-        self._model, self._optimizers, self._loss_fn = spec.model, spec.optimizers, spec.loss_fn
+        self.model, self._optimizers, self._loss_fn = spec.model, spec.optimizers, spec.loss_fn
         self._precision, self._max_norm = config.mixed_precision, config.clip_grad_norm
         self.scaler = torch.GradScaler(device.type, enabled=self._precision is torch.float16)
         self.batches_per_step = config.accumulate_batches
@@ -47,7 +47,7 @@ class Update:
         """Returns the loss, and the seconds of computing. `share` is the batch's fraction of the step's examples."""
         began = _busy_seconds()
         with autocast(self._precision):
-            loss = checked_loss(self._loss_fn(self._model, batch))
+            loss = checked_loss(self._loss_fn(self.model, batch))
         with nullcontext() if is_last else no_sync():
             self.scaler.scale(loss if share == 1 else loss * share).backward()
         if is_last:

@@ -41,7 +41,8 @@ class Training:
     def __init__(self, estimator: "Estimator", strategy: Strategy, spec: TrainSpec, follower: Follower | None) -> None:
         self._estimator, self._strategy, self._spec, self._follower = estimator, strategy, spec, follower
         self._model = estimator._build_model(strategy)
-        self._model.model.train()
+        if not self._model.model.training:  # As pretrained models come. A part that is frozen with eval() stays so.
+            self._model.model.train()
         self._update = Update(self._model, estimator.config, strategy.device)
         self._run = Run(strategy, self._model.model, self._model.optimizers, step=0)
         self._is_asynchronous = is_asynchronous(strategy)
