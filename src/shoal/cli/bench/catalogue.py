@@ -9,6 +9,7 @@ import torch
 
 from shoal.cli.bench import mesh, multi_worker, suites
 from shoal.cli.bench.checkpoints import checkpoints
+from shoal.cli.bench.estimator import estimator
 from shoal.cli.bench.hosts import can_make_hosts
 from shoal.cli.bench.measuring import Settings, Table
 from shoal.cli.bench.one_gpu import one_gpu
@@ -38,6 +39,7 @@ SUITES = {
     "backend": Suite(mesh.backend),
     "parameter_server": Suite(parameter_server),
     "large_table": Suite(large_table, can_hold_large_table, "Linux, and 8 GB free in memory and on disk"),
+    "estimator": Suite(estimator),
     "one_gpu": Suite(one_gpu, torch.cuda.is_available, "a CUDA device"),
 }
 
