@@ -1,7 +1,6 @@
 """Every synchronous strategy gives plain PyTorch's losses, weights and optimizer state."""
 
 import copy
-import re
 from contextlib import nullcontext
 from functools import partial
 
@@ -42,22 +41,8 @@ OPTIMIZERS = {
 }
 
 
-MESH_FAULTS = {
-    r"by_rebinding": "An update that rebinds `.data` is lost.",
-    r"closure.*Adam": "A loss cannot have a term of the weights.",
-    r"SignDescent": "An optimizer's sharded scalar cannot be read.",
-    r"gradient_penalty": "A second backward pass finds the weights freed.",
-    r"recurrent": "Such layers cannot be sharded.",
-    r"differentiates": "`autograd.grad` does not reach a sharded weight.",
-}
-"""The tests that a mesh which splits models neither passes nor refuses by name."""
-
-
 @pytest.fixture(params=CONTRACT)
 def strategy(request):
-    for pattern, fault in MESH_FAULTS.items():
-        if splits_models(request.param) and re.search(pattern, request.node.name):
-            request.applymarker(pytest.mark.xfail(reason=fault, strict=True))
     return request.param
 
 
@@ -443,7 +428,8 @@ def test_large_embeddings_gradient_is_an_ordinary_tensor(strategy, habit):
             kept.append(gradient if habit == "keeps" else gradient.clone())
         return model, kept
 
-    assert_like_plain(strategy, script)
+    with refused_if_sharded(strategy, "given to autograd", habit == "differentiates"):
+        assert_like_plain(strategy, script)
 
 
 class Mixed(nn.Module):
@@ -476,8 +462,7 @@ def test_channels_last(strategy):
         noise = torch.randn(5, 5, 5, generator=torch.Generator().manual_seed(3))
         return [((x[..., None, None] * noise).to(memory_format=torch.channels_last), y) for x, y in batches()]
 
-    with refused_if_sharded(strategy, "contiguous"):
-        assert_like_plain(strategy, standard(make_model, data=images))
+    assert_like_plain(strategy, standard(make_model, data=images))
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -495,7 +480,8 @@ def test_gradient_penalty(strategy):
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         return loss_of(model, batch) + slope.square().sum(1).mean()
 
-    assert_like_plain(strategy, standard(loss=loss))
+    with refused_if_sharded(strategy, "create_graph=True reached"):
+        assert_like_plain(strategy, standard(loss=loss))
 
 
 def test_hooks_see_the_global_gradient(strategy):

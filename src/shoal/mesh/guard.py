@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shoal import nest, torch_internals
+from shoal.mesh import gathering
 from shoal.mesh.device_mesh import is_ours
 from shoal.runtime.mirror.tensor_nodes import filled_like
 from shoal.values import scope
@@ -24,6 +25,7 @@ _OUTSIDE = (
     "step, read whole tensors with strategy.state_dict(model), or write them with strategy.load_weights(model, ...)."
 )
 _UNGUARDED = DTensor.__torch_function__
+_IN_A_STEP: Any = classmethod(gathering.in_a_step)
 
 
 def _guard(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,6 +56,14 @@ def _read_whole_values() -> None:
     for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
         setattr(DTensor, name, of_whole(name))
 
+    def full_tensor(tensor: DTensor, stock: Any = DTensor.full_tensor, **options: Any) -> Any:
+        """PyTorch's own would give each piece the gradient of one replica."""
+        is_trained = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and torch.is_grad_enabled()
+        is_in_step = scope.current_replica() is not None and gathering.is_piece_of_weight(tensor)
+        return gathering.whole(tensor) if is_trained and is_in_step and not options else stock(tensor, **options)
+
+    DTensor.full_tensor = full_tensor  # type: ignore[method-assign, assignment]
+
 
 def install() -> None:
     """From now on, for good."""
@@ -62,9 +72,9 @@ def install() -> None:
 
 @contextmanager
 def lifted() -> Iterator[None]:
-    """A block for a step, which pays nothing for the guard."""
+    """A block for a step, in which a weight is gathered where that is needed."""
     _read_whole_values()
-    before, DTensor.__torch_function__ = vars(DTensor).get("__torch_function__", _UNGUARDED), _UNGUARDED  # type: ignore[method-assign]
+    before, DTensor.__torch_function__ = vars(DTensor).get("__torch_function__", _UNGUARDED), _IN_A_STEP  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -58,7 +58,7 @@ def _splits(tensor: DTensor) -> dict[str, tuple[int, int, int]]:
     return {name: (how.dim, index, count) for name, how, index, count in described if hasattr(how, "dim")}
 
 
-def _overlap(tensor: DTensor, start: int, stop: int) -> tuple[torch.Tensor, tuple[slice, ...]]:
+def overlap(tensor: DTensor, start: int, stop: int) -> tuple[torch.Tensor, tuple[slice, ...]]:
     """The part of this position's piece that is in these rows, and where in them it belongs."""
     bounds = [range(size) for size in tensor.shape]
     for axis, index, count in reversed(_splits(tensor).values()):  # Layers are split first, and FSDP2 splits the parts.
@@ -73,7 +73,7 @@ def _overlap(tensor: DTensor, start: int, stop: int) -> tuple[torch.Tensor, tupl
 def _read(tensor: Any, of_gradient: bool, start: int, stop: int) -> torch.Tensor | None:
     replica: Any = scope.current_replica()
     tensor, world = tensor.grad if of_gradient else tensor, replica.group.world
-    piece, place = _overlap(tensor, start, stop)
+    piece, place = overlap(tensor, start, stop)
     rows = piece.new_zeros(stop - start, *tensor.shape[1:])
     if piece.numel() and holds_first_copy(tensor):
         rows[place] = piece
@@ -85,6 +85,6 @@ def _read(tensor: Any, of_gradient: bool, start: int, stop: int) -> torch.Tensor
 def _write(tensor: Any, of_gradient: bool, start: int, rows: torch.Tensor) -> None:
     if of_gradient and start == 0:
         tensor.grad = torch.zeros_like(tensor)
-    piece, place = _overlap(tensor.grad if of_gradient else tensor, start, start + len(rows))
+    piece, place = overlap(tensor.grad if of_gradient else tensor, start, start + len(rows))
     if piece.numel():
         piece.copy_(rows[place])

@@ -20,6 +20,13 @@ _STYLES: dict[str, Any] = {
     "colwise_gathered": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_whole": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
+_OF_TRANSFORMERS = {
+    "colwise_gather_output": "colwise_gathered",
+    "colwise_rep": "colwise_gathered",
+    "rowwise_split_input": "rowwise_whole",
+    "rowwise_rep": "rowwise_whole",
+    "embedding_rowwise": "rowwise",
+}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -38,6 +45,11 @@ def check_can_be_sharded(model: nn.Module) -> None:
     for name, weight in model.named_parameters(prefix="model"):
         if torch_internals.is_sharded(weight):
             raise ValueError(f"{name} is sharded already. Call strategy.shard once, on the whole model.")
+        if getattr(weight, torch_internals.TENSOR_HOOKS):
+            raise ValueError(
+                f"{name} has a hook from register_hook, which FSDP2 would never call. Use "
+                "register_post_accumulate_grad_hook, or change .grad after backward()."
+            )
 
 
 def blocks_of(model: nn.Module) -> list[str]:
@@ -63,14 +75,15 @@ def blocks_of(model: nn.Module) -> list[str]:
 
 
 def styles_of(model: nn.Module, plan: Mapping[str, Any] | None, grid: Grid) -> dict[str, ParallelStyle]:
-    """How each layer is split along `model`. With no plan, every linear layer is, and gathers its output."""
+    """How each layer is split along `model`. With no plan, nor one of the model's, linear layers gather outputs."""
     layers = dict(model.named_modules(remove_duplicate=False))
     if plan is None:
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        plan = {
+        tied = {name for name in layers if any(owners[id(weight)] > 1 for weight in layers[name].parameters(False))}
+        plan = _plan_of_transformers(model, [name for name in layers if name not in tied], grid) or {
             name: "colwise_gathered"
             for name, layer in layers.items()
-            if type(layer) is nn.Linear and layer.out_features % grid.model == 0 and owners[id(layer.weight)] == 1
+            if type(layer) is nn.Linear and layer.out_features % grid.model == 0 and name not in tied
         }
     styles: dict[str, ParallelStyle] = {}
     for pattern, style in plan.items():
@@ -83,6 +96,19 @@ def styles_of(model: nn.Module, plan: Mapping[str, Any] | None, grid: Grid) -> d
     return styles if grid.model > 1 else {}
 
 
+def _plan_of_transformers(model: Any, names: list[str], grid: Grid) -> dict[str, Any]:
+    """The model's own, if all of it can be followed. Its entries depend on each other."""
+    own = getattr(model, "_tp_plan", None) or {}
+    counts = ("num_attention_heads", "num_key_value_heads")
+    if not own or any((getattr(model.config, count, None) or 0) % grid.model for count in counts):
+        return {}
+    try:
+        chosen = {name: style for pattern, style in own.items() for name in names if _matches(name, pattern)}
+        return {name: _checked_style(name, model.get_submodule(name), style, grid) for name, style in chosen.items()}
+    except ValueError:
+        return {}
+
+
 def _matches(name: str, pattern: str) -> bool:
     parts, wanted = name.split("."), pattern.split(".")
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
@@ -90,7 +116,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _checked_style(name: str, layer: nn.Module, style: Any, grid: Grid) -> ParallelStyle:
     if not isinstance(style, ParallelStyle):
-        if (make := _STYLES.get(str(style).strip().lower())) is None:
+        word = str(style).strip().lower()
+        if (make := _STYLES.get(_OF_TRANSFORMERS.get(word, word))) is None:
             raise ValueError(f"The plan gives {name!r} {style!r}. Use one of {list(_STYLES)}, or a ParallelStyle.")
         is_table = isinstance(layer, nn.Embedding)  # It takes whole ids, however it is split.
         style = _STYLES["rowwise_whole"]() if is_table and make is RowwiseParallel else make()

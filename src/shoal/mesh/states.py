@@ -14,6 +14,8 @@ def state_of(run: Run, obj: Any) -> Any:
     """See `Strategy._state_of`."""
 
     def stored(leaf: Any) -> Any:
+        if is_sharded(leaf) and (not leaf.ndim or any(how.is_partial() for how in leaf.placements)):
+            return run(_as_result, leaf)  # Such as a norm. It has no rows, or none that a position holds.
         if is_sharded(leaf):
             return rows.setdefault(id(leaf), ShardedRows(run, leaf))
         return leaf.detach() if isinstance(leaf, nn.Parameter) else leaf
@@ -21,6 +23,10 @@ def state_of(run: Run, obj: Any) -> Any:
     rows: dict[int, ShardedRows] = {}
     # A step can name the tensors themselves, and not detached views of them.
     return nest.map_leaves(stored, obj.state_dict(keep_vars=True) if isinstance(obj, nn.Module) else obj.state_dict())
+
+
+def _as_result(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def load_state(run: Run, obj: Any, state: Any) -> None:

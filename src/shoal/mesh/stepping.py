@@ -35,6 +35,9 @@ def call_step(grid: Grid, rank: int, fn: Callable[..., Any], args: Any, kwargs: 
             if session is not None:
                 for module in objects(session.inventory.modules):
                     torch_internals.reset_fsdp(module)
+                for module in objects(session.inventory.modules):
+                    if isinstance(module, torch.nn.RNNBase):
+                        module.__getstate__()  # This renews its own list of its weights, which has the gathered ones.
                 # No position has them whole, so the others cannot be given the first's.
                 for weight in objects(session.inventory.sharded) if has_failed else ():
                     weight.grad = None
