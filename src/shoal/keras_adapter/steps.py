@@ -24,8 +24,8 @@ def call_step(carrier: Carrier, method: str, config: tuple[Any, ...], data: Any)
     for name, value in zip(_SETTINGS, config, strict=True):
         getattr(keras.config, f"set_{name}")(value)
     parts = carrier.parts()
-    if (steps := vars(parts[0]).get(STEPS)) is None or not steps.is_of(parts):
-        steps = vars(parts[0])[STEPS] = _Steps(parts)
+    if (steps := parts[0].__dict__.get(STEPS)) is None or not steps.is_of(parts):
+        steps = parts[0].__dict__[STEPS] = _Steps(parts)
     return steps.call(method, data)
 
 
