@@ -198,7 +198,7 @@ class Dispatcher:
         failed = list[Call]()
         for connection in list(self._connections.values()):
             if connection.calls:
-                with suppress(UnavailableError):
+                with suppress(Exception):  # The first error is the one to report.
                     self._fence(connection, [server for server in range(len(self._tokens)) if self._is_up(server)])
             failed += connection.calls
             self._disconnect(connection)
@@ -251,12 +251,13 @@ class Dispatcher:
             self._refusals = {}
             raise lasting[0]
         self._stuck_since = min(self._stuck_since, time.monotonic())
-        missing = ", ".join(connection.link.name for connection in self._connections.values()) or "a worker"
+        missing = [f"ps {server}" for server in range(len(self._tokens)) if not self._is_up(server)]
+        awaited = ", ".join(missing or [each.link.name for each in self._connections.values()]) or "a worker"
         if (waited := time.monotonic() - self._stuck_since) > self._timeout:
             raise UnavailableError(
-                f"No worker has been up for {self._timeout:g} s. Start {missing} with this task's SHOAL_KEY, "
+                f"Nothing could run for {self._timeout:g} s. Start {awaited} with this task's SHOAL_KEY, "
                 "or set SHOAL_STARTUP_TIMEOUT to wait for longer."
             )
         if waited > _PATIENCE_BEFORE_LOGGING and not self._has_logged:
             self._has_logged = True
-            _log.warning("No worker is up. Waiting for %s.", missing)
+            _log.warning("Nothing can run yet. Waiting for %s.", awaited)
