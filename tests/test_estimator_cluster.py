@@ -172,6 +172,7 @@ def test_one_asynchronous_worker_gives_plain_numbers(tmp_path):
     assert_close(torch.stack(predictions), model(X).detach())
 
 
+@pytest.mark.slow
 def test_no_task_assembles_a_table_to_train_evaluate_or_export_it(tmp_path):
     rows, width = 500_000, 128
     ids = torch.randint(rows, (25, 2))
