@@ -22,10 +22,11 @@ _NO_GRADIENT = (
 )
 
 
+@torch_internals.eagerly  # The compiler would look at the tensors, and so call this again without end.
 def in_a_step(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """The `__torch_function__` of DTensors."""
     with torch_internals.no_subclass_function():
-        return func(*args, **kwargs or {}) if torch.compiler.is_compiling() else _call(func, args, kwargs or {})
+        return _call(func, args, kwargs or {})
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
