@@ -237,7 +237,14 @@ def test_jit_compile(keras, strategy):
     def use(model):
         return fit(model, X[:16], Y[:16], validation_data=(X[:8], Y[:8]))
 
-    assert_like_keras_alone(keras, strategy, lambda: classifier(keras, jit_compile=shoal.has_strategy()), use)
+    def force_backend(name):
+        torch.compiler.set_stance("default", force_backend=name)
+
+    strategy.run(force_backend, args=("aot_eager",))  # It needs no compiler.
+    try:
+        assert_like_keras_alone(keras, strategy, lambda: classifier(keras, jit_compile=shoal.has_strategy()), use)
+    finally:
+        strategy.run(force_backend, args=(None,))
 
 
 @strategies(MIRRORED_2)
