@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv/peers/bin
+TWO_AT_A_TIME := -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-gpu lint bench
+.PHONY: demo test test-full test-gpu lint bench compare
 
 demo: .venv/ready
 	$(BIN)/shoal demo
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_A_TIME)
 
 test-full: .venv/ready
 	.ci/install-full $(BIN)/python
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m ""
 
 # It uses the Python that is at hand, with its own build of PyTorch, and downloads nothing.
 test-gpu:
@@ -26,6 +28,14 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/shoal bench
+
+# TensorFlow and JAX get an environment of their own.
+compare: .venv/ready
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(PYTHON) -m venv .venv/peers
+	$(PEERS)/pip install --quiet tensorflow jax optax
+	$(BIN)/shoal bench --suite steps --suite all_reduce --suite calls \
+		--tensorflow $(PEERS)/python --jax $(PEERS)/python --chart docs/speed.svg
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

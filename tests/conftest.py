@@ -1,11 +1,15 @@
 """The strategies that several files of tests use."""
 
+import signal
+
 import pytest
 import setups
 import torch
 from hypothesis import settings
 
 pytest_plugins = ["shoal.testing.plugin"]  # For when Shoal is on the import path, and is not installed.
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes its background jobs ignore Ctrl-C.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -41,6 +41,7 @@ def test_demo_learns_the_same_under_any_strategy(tmp_path):
         (["demo", "--num_gpus", "99"], "does not exist"),
         (["demo", "--text", str(ROOT / ".gitignore")], "1,000 are needed"),
         (["bench", "--workload", "huge"], "tiny, wide, cnn, lm, rec"),
+        (["bench", "--chart", "speed.txt"], "must end in .svg"),
     ],
 )
 def test_bad_options(arguments, message):
@@ -50,11 +51,11 @@ def test_bad_options(arguments, message):
 
 
 def test_bench(tmp_path):
-    options = "--suite", "steps", "--workload", "tiny", "--rounds", 2, "--seconds", 0
-    assert "tuned DDP / shoal" in python("-m", "shoal", "bench", *options, "--json", tmp_path / "out.json")
+    options = "--suite", "all_reduce", "--rounds", 2, "--seconds", 0
+    assert "Gloo / shoal" in python("-m", "shoal", "bench", *options, "--json", tmp_path / "out.json")
     times = json.loads((tmp_path / "out.json").read_text())["tables"][0]
-    assert list(times["figures"]) == ["shoal", "tuned DDP", "default DDP", "one process", "floor"]
-    assert all(len(row["tiny"]) == 2 for row in times["figures"].values())
+    assert list(times["figures"])[:2] == ["shoal", "Gloo"]
+    assert all(len(row["4 KB"]) == 2 for row in times["figures"].values())
 
 
 def test_importing_shoal_does_not_import_torch():

@@ -193,7 +193,9 @@ def test_factory(case):
         }
     has_packs = algorithm is not None and options["distribution_strategy"] != "multi_worker_mirrored"
     is_dropped = algorithm == "bogus" or (options["num_packs"] != 1 and not has_packs)  # Wart.
-    if is_dropped or ("error" in case and result is None):
+    if options["distribution_strategy"] in ("tpu", "parameter_server"):  # Shoal's factory knows every strategy.
+        assert recipe_for(*options.values())[1] == []
+    elif is_dropped or ("error" in case and result is None):
         with pytest.raises(ValueError, match=r"num_gpus|num_packs|all_reduce_alg|distribution_strategy"):
             recipe_for(*options.values())
     elif result is None:

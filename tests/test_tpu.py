@@ -69,7 +69,7 @@ def test_a_missing_tpu_is_named(start):
 
 @pytest.mark.skipif(find_spec("torch_tpu") is not None, reason="TorchTPU is installed.")
 def test_a_missing_extra_is_named():
-    with pytest.raises(RuntimeError, match=r"not installed: pip install 'shoal\[tpu\]'"):
+    with pytest.raises(RuntimeError, match="not installed: pip install 'torch-tpu"):
         shoal.get_distribution_strategy("tpu")
 
 

@@ -152,9 +152,14 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="How many times each contender takes its turn.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 1.0,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results to this file.")] = None,
+    chart: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the results of steps, all_reduce and calls in this file.")
+    ] = None,
     tensorflow: Annotated[
-        Path | None,
-        typer.Option(exists=True, dir_okay=False, help="A Python that has TensorFlow, as a peer for calls."),
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A Python that has TensorFlow, as a peer.")
+    ] = None,
+    jax: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A Python that has JAX and Optax, as a peer.")
     ] = None,
 ) -> None:
     """Measure Shoal beside its peers. Run nothing else meanwhile."""
@@ -162,7 +167,6 @@ def bench(
 
     with _checking_options():
         chosen = catalogue.chosen_suites(suite), catalogue.chosen_workloads(workload)
-        settings = measuring.Settings(*chosen, rounds, seconds, tensorflow)
-        if json is not None and not json.parent.is_dir():
-            raise ValueError(f"--json names a file in {str(json.parent)!r}, which is not a folder. Create it first.")
-    report.run_and_report(settings, json)
+        settings = measuring.Settings(*chosen, rounds, seconds, tensorflow, jax)
+        report.check_outputs(json, chart)
+    report.run_and_report(settings, json, chart)

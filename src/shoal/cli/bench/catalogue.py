@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from shoal.cli.bench import mesh, multi_worker, suites
+from shoal.cli.bench import mesh, multi_worker, scaling, suites
 from shoal.cli.bench.checkpoints import checkpoints
 from shoal.cli.bench.estimator import estimator
 from shoal.cli.bench.hosts import can_make_hosts
@@ -29,6 +29,8 @@ SUITES = {
     "steps": Suite(suites.steps),
     "all_reduce": Suite(suites.all_reduce),
     "calls": Suite(suites.calls),
+    "scaling": Suite(scaling.scaling),
+    "start_up": Suite(scaling.start_up),
     "leaks": Suite(suites.leaks),
     "checkpoints": Suite(checkpoints),
     "workers": Suite(multi_worker.workers),

@@ -11,7 +11,7 @@ import torch
 
 from shoal.checkpoint.checkpoint import Checkpoint
 from shoal.cli.bench.measuring import Settings, Table
-from shoal.cli.bench.workloads import loss_of, mlp
+from shoal.cli.bench.workloads import mlp, training_step
 from shoal.strategies.mirrored import MirroredStrategy
 
 _WIDTHS = 1024, *[2048] * 10, 1024
@@ -26,14 +26,7 @@ def checkpoints(settings: Settings) -> Iterator[Table]:
         optimizer = torch.optim.Adam(model.parameters())
         checkpoint = Checkpoint(strategy, folder, keep=1, model=model, optimizer=optimizer)
         batches = strategy.distribute_dataset([(torch.randn(64, _WIDTHS[0]), torch.randint(10, (64,)))])
-
-        def step(batch: tuple[torch.Tensor, torch.Tensor]) -> None:
-            optimizer.zero_grad()
-            loss_of(model, batch).backward()
-            optimizer.step()
-
-        def train() -> None:
-            strategy.run(step, args=tuple(batches))
+        train = partial(strategy.run, training_step(model, optimizer), tuple(batches))
 
         def torch_save() -> None:
             with Path(folder, "state.pt").open("wb") as file:

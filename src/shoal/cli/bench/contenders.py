@@ -19,7 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoal import torch_internals
 from shoal.autoload import register_backend
-from shoal.cli.bench.workloads import MANY_MODULES, WORKLOADS, Batch, Workload, loss_of, mlp
+from shoal.cli.bench.frameworks import FRAMEWORKS, TUNED_DDP
+from shoal.cli.bench.workloads import MANY_MODULES, WORKLOADS, Batch, Workload, loss_of, mlp, training_step
 from shoal.cli.transformer import Transformer
 from shoal.mesh.plans import blocks_of
 from shoal.runtime.tuning import Heap, threads_per_replica
@@ -35,7 +36,6 @@ MESH = "shoal mesh"
 DDP_ON_SHOAL = "tuned DDP on the shoal backend"
 LARGE = Workload(lambda: Transformer(8192, 32, 768, 12), WORKLOADS["lm"].batch)
 """A model of 98 million parameters."""
-_DIFFERENT_BATCHES = 16
 
 _STRATEGIES: dict[str, Callable[[int], Strategy]] = {
     "shoal": lambda replicas: MirroredStrategy([f"cpu:{index}" for index in range(replicas)]),
@@ -70,10 +70,7 @@ class Contender:
             dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=rank, world_size=replicas)
 
     def load(self, workload: str) -> None:
-        """Builds a model, with the weights and batches that every contender has."""
-        recipe: Workload = WORKLOADS.get(workload, MANY_MODULES)
-        torch.manual_seed(0)
-        self._model, batches = recipe.model(), [recipe.batch() for _ in range(_DIFFERENT_BATCHES)]
+        self._model, batches = WORKLOADS.get(workload, MANY_MODULES).seeded()
         if self._name == MESH:
             self._strategy.shard(self._model)
         self._step = self._shoal_step(batches) if self._name in _STRATEGIES else self._peer_step(batches)
@@ -89,7 +86,7 @@ class Contender:
             self._step = self._shoal_step(batches)
         else:
             self._model.load_state_dict(load_file(path), assign=True)
-            step = _training_step(self._model, torch.optim.Adam(self._model.parameters(), fused=True))
+            step = training_step(self._model, torch.optim.Adam(self._model.parameters(), fused=True))
             self._step = lambda: step(batches[0]).item()
 
     def next_loss(self) -> object:
@@ -142,19 +139,22 @@ class Contender:
         strategy, model = self._strategy, self._model
         optimizer = torch.optim.Adam(model.parameters())
         distributed = iter(strategy.distribute_dataset(itertools.cycle(batches)))
-        step = _training_step(model, optimizer)
+        step = training_step(model, optimizer)
         return lambda: strategy.reduce("mean", strategy.run(step, args=(next(distributed),))).item()
 
     def _peer_step(self, batches: list[Batch]) -> Callable[[], object]:
         name, model = self._name, self._model
         is_tuned = name != "default DDP"
         if "DDP" in name:
-            model = DistributedDataParallel(model, gradient_as_bucket_view=is_tuned, static_graph=is_tuned)
+            model = DistributedDataParallel(model, **TUNED_DDP if is_tuned else {})
         elif name == "FSDP2":
             mesh = init_device_mesh("cpu", (self._replicas,))
             for block in blocks_of(model):  # Those that Shoal wraps.
                 fully_shard(model.get_submodule(block), mesh=mesh)
-        optimizer = torch.optim.Adam(model.parameters(), fused=is_tuned or None)
+        optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), fused=is_tuned or None)
+        backward: Callable[[torch.Tensor], object] = torch.Tensor.backward
+        if name in FRAMEWORKS:
+            model, optimizer, backward = FRAMEWORKS[name].prepare(model, optimizer)
         if name != "one process":
             batches = [(x.chunk(self._replicas)[self._rank], y.chunk(self._replicas)[self._rank]) for x, y in batches]
         heap, stream = Heap(), itertools.cycle(batches)
@@ -164,7 +164,7 @@ class Contender:
                 heap.begin_step()
             optimizer.zero_grad()
             loss = loss_of(model, next(stream))
-            loss.backward()
+            backward(loss)
             if name != "floor":
                 optimizer.step()
             if is_tuned:
@@ -178,17 +178,6 @@ def memory_of(processes: Iterable[psutil.Process]) -> int:
     """The bytes that some processes and their children use, with shared pages counted once where Linux can tell."""
     family = [member for process in processes for member in (process, *process.children())]
     return sum(getattr(usage := member.memory_full_info(), "pss", usage.uss) for member in family)
-
-
-def _training_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[Batch], torch.Tensor]:
-    def step(batch: Batch) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = loss_of(model, batch)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step
 
 
 def _time_all_reduce(size: int, calls: int) -> float:

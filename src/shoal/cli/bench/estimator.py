@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 
 from shoal.cli.bench.contenders import REPLICAS, seconds_per_call
 from shoal.cli.bench.measuring import Settings, Table
-from shoal.cli.bench.workloads import WORKLOADS, Batch, loss_of
+from shoal.cli.bench.workloads import WORKLOADS, Batch, loss_of, training_step
 from shoal.estimator.config import RunConfig
 from shoal.estimator.estimator import Estimator
 from shoal.estimator.hooks import Hook, Run
@@ -45,17 +45,7 @@ class _Turns(Hook):
         self._distributed = iter(strategy.distribute_dataset(itertools.cycle(self._batches)))
         self._length, self._turn_ends, self._rounds, self.began = _FIRST_STEPS, _FIRST_STEPS, -1, 0.0
         spec = self.model_fn()
-        self._model = model = spec.model
-        (optimizer,) = spec.optimizers
-
-        def step(batch: Batch) -> torch.Tensor:
-            optimizer.zero_grad()
-            loss = loss_of(model, batch)
-            loss.backward()
-            optimizer.step()
-            return loss
-
-        self._step = step
+        self._model, self._step = spec.model, training_step(spec.model, *spec.optimizers)
 
     def model_fn(self) -> EstimatorSpec:
         torch.manual_seed(0)

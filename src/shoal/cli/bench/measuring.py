@@ -25,6 +25,7 @@ class Settings:
     rounds: int
     seconds: float
     tensorflow: Path | None
+    jax: Path | None
 
 
 @dataclass
@@ -94,7 +95,7 @@ def training(teams: list[Team], workload: str) -> Iterator[list[Team]]:
             stack.push(team)
         for team in teams:
             team.answer()
-            team.ask("load", workload=workload)
+            team.load(workload)
         check_same_weights(teams, workload)
         yield teams
 

@@ -8,7 +8,7 @@ import torch
 
 from shoal.cli.bench.contenders import seconds_per_call
 from shoal.cli.bench.measuring import Settings, Table, take_turns
-from shoal.cli.bench.workloads import WORKLOADS, Batch, Workload, loss_of
+from shoal.cli.bench.workloads import WORKLOADS, Batch, Workload, training_step
 from shoal.cli.transformer import Transformer
 from shoal.runtime.devices import accelerators
 from shoal.strategies.mirrored import MirroredStrategy
@@ -34,15 +34,7 @@ def one_gpu(settings: Settings) -> Iterator[Table]:
 
 def _training(workload: Workload, device: torch.device) -> tuple[Callable[[Batch], torch.Tensor], Iterator[Batch]]:
     model = workload.model().to(device)
-    optimizer = torch.optim.Adam(model.parameters())
-
-    def step(batch: Batch) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = loss_of(model, batch)
-        loss.backward()
-        optimizer.step()
-        return loss
-
+    step = training_step(model, torch.optim.Adam(model.parameters()))
     return step, itertools.cycle([workload.batch() for _ in range(16)])
 
 

@@ -1,6 +1,7 @@
 """Shows the results as tables, and writes them as JSON."""
 
 import dataclasses
+import importlib.util
 import json
 import platform
 import statistics
@@ -16,7 +17,7 @@ from shoal.cli.bench.measuring import Settings, Table
 from shoal.runtime.waiting import usable_cores
 
 
-def run_and_report(settings: Settings, json_path: Path | None) -> None:
+def run_and_report(settings: Settings, json_path: Path | None, chart_path: Path | None) -> None:
     """Runs the suites, and reports each as it ends."""
     console = Console()
     machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
@@ -25,9 +26,25 @@ def run_and_report(settings: Settings, json_path: Path | None) -> None:
     for name in settings.suites:
         for table in SUITES[name].run(settings):
             console.print(_render(table))
-            tables.append(dataclasses.asdict(table))
+            tables.append(table)
             if json_path is not None:
-                json_path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
+                results = {"machine": machine, "tables": list(map(dataclasses.asdict, tables))}
+                json_path.write_text(json.dumps(results, indent=1) + "\n")
+    if chart_path is not None:
+        from shoal.cli.bench import chart  # Matplotlib is an extra.
+
+        chart.draw(tables, chart_path)
+
+
+def check_outputs(json_path: Path | None, chart_path: Path | None) -> None:
+    """Raises now for what would fail only after the measurement."""
+    for option, path in (("--json", json_path), ("--chart", chart_path)):
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"{option} names a file in {str(path.parent)!r}, which is not a folder. Create it first.")
+    if chart_path is not None and chart_path.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ValueError(f"--chart {str(chart_path)!r} must end in .svg, .png or .pdf.")
+    if chart_path is not None and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--chart needs Matplotlib: pip install matplotlib.")
 
 
 def _render(table: Table) -> rich.table.Table:

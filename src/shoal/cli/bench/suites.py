@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 
+from shoal.cli.bench.frameworks import installed_frameworks
 from shoal.cli.bench.measuring import (
     Settings,
     Table,
@@ -16,25 +17,28 @@ from shoal.cli.bench.measuring import (
 )
 from shoal.cli.bench.teams import Team, mpi_command, run_peer
 
-_CONTENDERS = ("shoal", "tuned DDP", "default DDP", "one process", "floor")
 _SIZES = {"4 B": 4, "4 KB": 4 << 10, "256 KB": 256 << 10, "4 MB": 4 << 20, "64 MB": 64 << 20}
 _MEMORY_STEPS = 30
 
 
 def steps(settings: Settings) -> Iterator[Table]:
-    """The time and memory of a training step."""
+    """The time and memory of a training step, beside every peer that is at hand."""
+    pythons = {name: path for name, path in (("TensorFlow", settings.tensorflow), ("JAX", settings.jax)) if path}
+    names = ["shoal", "tuned DDP", "default DDP", *installed_frameworks(), *pythons, "one process", "floor"]
     times, memory = Table("ms per step"), Table("MB that training adds, at its peak")
     for workload in settings.workloads:
         with ExitStack() as stack:
-            teams = [stack.enter_context(Team(name)) for name in _CONTENDERS]
+            teams = [stack.push(Team(name, python=pythons.get(name))) for name in names]
+            for team in teams:
+                team.answer()
             idle = [team.memory() for team in teams]
             for team in teams:
-                team.ask("load", workload=workload)
+                team.load(workload)
             check_same_weights(teams[:-1], workload)
             for team, baseline in zip(teams[:3], idle, strict=False):
                 memory.add(team.name, workload, (_peak_memory(team) - baseline) / 1e6)
             time_steps(times, teams, workload, settings)
-    for peer in _CONTENDERS[1:-1]:
+    for peer in names[1:-1]:
         add_speedup(times, peer, "shoal")
     memory.add_ratio("shoal", "tuned DDP")
     memory.add_ratio("shoal", "default DDP")
@@ -65,7 +69,7 @@ def calls(settings: Settings) -> Iterator[Table]:
         if settings.tensorflow is not None:
             turns["TensorFlow"] = partial(run_peer, [str(settings.tensorflow)], "tensorflow_peer.py")
         take_turns(empty, "time", turns, settings, unit=1e-6)
-        shoal.ask("load", workload="many modules")
+        shoal.load("many modules")
         turns = {
             "its step": partial(ask_with_count, shoal, "train", "steps"),
             "a run that only refers to it": partial(ask_with_count, shoal, "call", "calls", refers_to_model=True),

@@ -16,6 +16,7 @@ import psutil
 
 from shoal.cli.bench.contenders import MESH, MULTI_WORKER, REPLICAS, TASKS, memory_of
 from shoal.cli.bench.hosts import LINK, Host
+from shoal.cli.bench.workloads import WORKLOADS
 from shoal.cluster.ports import free_addresses
 from shoal.cluster.spec import Address, ClusterSpec
 from shoal.cluster.task import Task
@@ -28,11 +29,13 @@ _PORT = 2222  # On hosts that are made for the benchmark, every port is free.
 class Team:
     """The processes of one contender. Between requests they sleep."""
 
-    def __init__(self, name: str, hosts: Sequence[Host] = (), replicas: int = REPLICAS) -> None:
-        """The replicas are divided among `hosts`, or else are all on this one."""
-        self.name = name
+    def __init__(
+        self, name: str, hosts: Sequence[Host] = (), replicas: int = REPLICAS, python: Path | None = None
+    ) -> None:
+        """The replicas are divided among `hosts`, or else are all on this one. TensorFlow and JAX have a `python`."""
+        self.name, self._is_foreign = name, python is not None
         self._folder = tempfile.TemporaryDirectory(prefix="shoal-bench")
-        ranks = {"shoal": 1, MESH: 1, "one process": 1, MULTI_WORKER: TASKS}.get(name, replicas)
+        ranks = 1 if python else {"shoal": 1, MESH: 1, "one process": 1, MULTI_WORKER: TASKS}.get(name, replicas)
         cluster = ClusterSpec({"worker": [Address(host.address, _PORT) for host in hosts] or free_addresses(TASKS)})
         interface = LINK if hosts else "lo" if sys.platform == "linux" else "lo0"
         self._processes = []
@@ -41,6 +44,9 @@ class Team:
             variables = {**os.environ, "GLOO_SOCKET_IFNAME": interface}
             if name == MULTI_WORKER:
                 variables["TF_CONFIG"] = write_tf_config(Task(cluster, "worker", rank))
+            if python is not None:
+                command = [str(python), "-P", str(Path(__file__).with_name("foreign_peer.py")), name]
+                variables["TF_CPP_MIN_LOG_LEVEL"] = "3"
             if hosts:
                 command = hosts[rank * len(hosts) // ranks].command(*command)
             self._processes.append(
@@ -56,6 +62,13 @@ class Team:
             process.kill()
             process.communicate()
         self._folder.cleanup()
+
+    def load(self, workload: str) -> None:
+        if self._is_foreign:
+            WORKLOADS[workload].export(path := f"{self._folder.name}/workload.npz")
+            self.ask("load_exported", workload=workload, path=path)
+        else:
+            self.ask("load", workload=workload)
 
     def ask(self, method: str, **arguments: Any) -> Any:
         """Has every process call a method of its `Contender`, and returns the first one's result."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -19,6 +20,17 @@ class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     batch: Callable[[], Batch]
 
+    def seeded(self) -> tuple[nn.Module, list[Batch]]:
+        """The weights and the batches that every contender has."""
+        torch.manual_seed(0)
+        return self.model(), [self.batch() for _ in range(16)]
+
+    def export(self, path: str) -> None:
+        """Writes those for a peer that has no PyTorch."""
+        model, batches = self.seeded()
+        inputs, labels = map(torch.stack, zip(*batches, strict=True))
+        np.savez(path, **model.state_dict(), **{"@inputs": inputs, "@labels": labels})  # type: ignore[arg-type]
+
 
 def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
     """The loss of every workload."""
@@ -27,6 +39,17 @@ def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
     return functional.cross_entropy(
         *((scores.flatten(0, 1), labels.flatten()) if labels.ndim > 1 else (scores, labels))
     )
+
+
+def training_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[Batch], torch.Tensor]:
+    def step(batch: Batch) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
 
 
 def mlp(*widths: int) -> nn.Sequential:
