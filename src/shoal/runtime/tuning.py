@@ -1,8 +1,11 @@
-"""The two process-wide settings that replicas on one host need: threads, and the C allocator."""
+"""The process-wide settings that Shoal changes for speed: threads, the garbage collector and the C allocator."""
 
 import ctypes
+import gc
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -44,6 +47,18 @@ def unshare_threads(client: object) -> None:
         _thread_sharers.remove(id(client))
         if not _thread_sharers:
             torch.set_num_threads(_threads_before)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A block that makes very many objects and keeps them. Searching them for garbage would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Heap:

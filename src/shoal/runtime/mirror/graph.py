@@ -20,6 +20,7 @@ from shoal.runtime.mirror.region import Region
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, StorageNode, TensorNode
 from shoal.runtime.mirror.value_nodes import ACCESS
 from shoal.runtime.mirror.writes import Watch, protect_resizing
+from shoal.runtime.tuning import collector_paused
 
 Dropped = dict[Any, tuple[Node, ...]]
 """For each changed slot, the nodes that it had linked to."""
@@ -164,10 +165,12 @@ class Graph:
                 self._refresh(stale.pop())
             if revision == self._revision:
                 return old
-            current = old.members.keys() - stale
-        else:
-            current = set()
-        # The shape has changed. Only what is still attached may be looked into.
+            return self._index_region(head, old.members.keys() - stale)
+        return self._index_region(head, set())
+
+    @collector_paused()
+    def _index_region(self, head: OwnerNode, current: set[Node]) -> Region:
+        """After the shape has changed. Only what is still attached may be looked into."""
         members: dict[Node, None] = {}
         exits: dict[Node, None] = {}
         todo: list[Node] = [head]

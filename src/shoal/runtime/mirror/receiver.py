@@ -14,6 +14,7 @@ from shoal.runtime.mirror.graph import Dropped, Graph, Observer
 from shoal.runtime.mirror.nodes import Node, OwnerNode, Scope
 from shoal.runtime.mirror.pickling import Decoder, Encoded, Encoder
 from shoal.runtime.mirror.reach import Reach
+from shoal.runtime.tuning import collector_paused
 
 
 class _Loading(Observer):
@@ -54,6 +55,7 @@ class Receiver:
                 obj.set(Missing)
         return any(type(node) is OwnerNode for node, _ in dropped)
 
+    @collector_paused()
     def apply(self, message: Message) -> None:
         """Creates and changes objects."""
         with torch_internals.no_torch_function(), torch.inference_mode(False), torch.no_grad():

@@ -22,6 +22,7 @@ from shoal.runtime.mirror.reach import Reach
 from shoal.runtime.mirror.refusals import has_diverged
 from shoal.runtime.mirror.tensor_nodes import GRADIENT, LAYOUT, OrdinaryTensorNode, ShardedTensorNode, StorageNode
 from shoal.runtime.mirror.writes import is_aliased_by_numpy
+from shoal.runtime.tuning import collector_paused
 
 
 class Update(NamedTuple):
@@ -89,7 +90,7 @@ class Sender:
         """The update that brings `reach` up to date, which counts as sent once this has returned."""
         changes, new, written = None, list[Node](), list[Node]()
         if self._edits.unsent:
-            with torch_internals.no_torch_function():
+            with torch_internals.no_torch_function(), collector_paused():
                 changes, new, written = self._encode_changes(reach)
         if changes is None and not self.graph.freed and not self._built:
             return None
