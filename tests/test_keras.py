@@ -10,6 +10,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import settings
 import torch
 from setups import CENTRAL_2, MIRRORED_2, MIRRORED_3, ONE_DEVICE, SUMMING_2
 
@@ -147,6 +148,24 @@ def test_custom_step_with_metrics_that_are_not_sums(keras, strategy):
 
     trackers = []
     assert_like_keras_alone(keras, strategy, build, fit)
+
+
+@strategies(MIRRORED_3)
+def test_globals_that_are_read_through_a_module_reach_every_replica(keras, strategy, monkeypatch):
+    class Adjust(keras.Layer):
+        def call(self, x):
+            return settings.adjust(x) * settings.SCALE
+
+    def use(model):
+        monkeypatch.setattr(settings, "SCALE", 2.0)
+        monkeypatch.setattr(settings, "SHIFTS", {"by": [0.0]})
+        first = fit(model)
+        settings.SCALE = 0.5
+        second = fit(model)
+        settings.SHIFTS["by"][0] = 1.0
+        return first, second, fit(model)
+
+    assert_like_keras_alone(keras, strategy, lambda: classifier(keras, Adjust()), use)
 
 
 @everywhere

@@ -339,6 +339,13 @@ def test_a_change_that_would_stay_on_the_worker_is_refused(strategy):
         strategy.run(lambda: setattr(model, "bias", nn.Parameter(torch.ones(2))))
 
 
+def test_a_learning_rate_that_a_function_sets_by_hand_is_refused(strategy):
+    optimizer = optim.SGD(mlp().parameters(), lr=0.5)
+    with pytest.raises(RuntimeError, match=r"'lr' in `optimizer\.param_groups`"):
+        strategy.run(lambda: optimizer.param_groups[0].update(lr=0.25))
+    assert strategy.run(lambda: optimizer.param_groups[0]["lr"]) == 0.5
+
+
 def test_mixed_precision_with_a_scaler(coordinator):
     def scaled_step(model, optimizers, scaler, batch):
         optimizers[0].zero_grad()

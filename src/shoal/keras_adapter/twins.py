@@ -9,7 +9,8 @@ import pickle
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, islice
 from operator import is_not
 from types import FunctionType, ModuleType
 from typing import Any, final
@@ -24,7 +25,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
 from shoal.runtime.mirror import bindings, origins
-from shoal.runtime.mirror.bindings import Binding, ClientOnly, Placeholder
+from shoal.runtime.mirror.bindings import Binding, ClientOnly, Global, Placeholder
 from shoal.runtime.mirror.pickling import SIMPLE
 from shoal.runtime.mirror.refusals import cannot_send
 
@@ -62,7 +63,7 @@ class Carrier(torch.nn.Module):
         if original.has_changed():
             survey = _Packer({})
             survey.visit(original.parts[0])
-            self.recipe = (packer := _Packer(survey.numbers)).pack(survey.parts)
+            self.recipe = (packer := _Packer(survey.numbers)).pack(survey.parts, survey.of_modules)
             self.state = dict(packer.state.values())
             original.watch(survey)
             for tensor in self.state.values():
@@ -127,22 +128,45 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.state: dict[int, tuple[str, Any]] = {}
         self.views: list[Iterable[Any]] = []
         self.variables: list[Binding] = []
+        self.of_modules: dict[Global, ModuleType] = {}
+        """What the user's code may read through one of the user's modules, as in `settings.RATE`."""
+        self._modules: list[ModuleType] = []
+        self._words: set[str] = set()
         self._watched: dict[int, object] = {}
         self._owner = ""
 
     def visit(self, model: Any) -> None:
         self.persistent_id(model)
-        self._dump_attributes(self.parts)
+        visited, considered = 0, set[Global]()
+        while True:  # A part may lead to a module's global, and that to more parts.
+            visited = self._dump_attributes(self.parts, visited)
+            if not (new := {key: home for key, home in self._named_globals().items() if key not in considered}):
+                break
+            considered.update(new)
+            for variable, module in new.items():
+                with suppress(TypeError, pickle.PicklingError):  # A helper's import gives it a lock of its own.
+                    self.dump(variable.get())
+                    self.of_modules[variable] = module
+        self.variables += self.of_modules
 
-    def pack(self, parts: Parts) -> bytes:
+    def _named_globals(self) -> dict[Global, ModuleType]:
+        return {
+            Global.of(vars(module), name): module
+            for module in self._modules
+            for name in sorted(self._words.intersection(vars(module)))
+            if not name.startswith("__")
+        }
+
+    def pack(self, parts: Parts, of_modules: dict[Global, ModuleType]) -> bytes:
         self.dump(len(parts))
         for part in parts:  # Each has to exist before its `id` is read.
             self.dump(part)
-        self._dump_attributes(parts)
+        self._dump_attributes(parts, 0)
+        self.dump([(module, variable.name, variable.get()) for variable, module in of_modules.items()])
         return self._file.getvalue()
 
-    def _dump_attributes(self, parts: Parts) -> None:
-        for part in parts:  # It grows during a survey.
+    def _dump_attributes(self, parts: Parts, start: int) -> int:
+        for part in islice(parts, start, None):  # It grows during a survey.
             self._owner = str(vars(part).get("_name") or type(part).__name__)
             attributes = {key: value for key, value in vars(part).items() if key not in _OF_THE_LOOP}
             attributes |= {key: empty() for key, empty in _OF_THE_LAST_CALL.items() if key in attributes}
@@ -151,6 +175,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 self.dump((part, attributes))
             except (TypeError, pickle.PicklingError) as error:
                 raise TypeError(cannot_send(getattr(part, "name", self._owner), part, error)) from error
+        return len(parts)
 
     def persistent_id(self, obj: Any) -> object:
         if type(obj) in SIMPLE:
@@ -175,7 +200,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # The user's code goes by value, since the globals that it reads may be layers or metrics.
         if type(obj) is FunctionType and not origins.has_installed_globals(obj.__globals__):
             self.variables += [*bindings.cells_of(obj), *bindings.globals_of(obj)]
+            self._words |= bindings.names_in(obj.__code__).words
             return self._dynamic_function_reduce(obj)
+        if isinstance(obj, ModuleType) and not origins.is_installed(obj.__name__):
+            self._modules.append(obj)
         if isinstance(obj, type) and not origins.is_installed(obj.__module__):
             return _dynamic_class_reduce(obj)
         return super().reducer_override(obj)
@@ -201,6 +229,8 @@ class _Unpacker(pickle.Unpickler):
         for _ in parts:
             part, attributes = self.load()
             vars(part).update(attributes)
+        for module, name, value in self.load():
+            setattr(module, name, value)
         return parts
 
     def persistent_load(self, name: Any) -> Any:

@@ -33,6 +33,7 @@ class Holdings:
         self.dense = [copies[id(tensor)] for tensor in dense]
         self.fetched = [copies[id(t)] for t in dense if type(t) is not StoredVariable or t.requires_grad]
         """All but the variables that take no gradient, which are fetched at each read."""
+        self.optimizers = [node for node in reach.owners() if isinstance(node.get(), torch.optim.Optimizer)]
         self.buffers: list[tuple[Any, str, Copy]] = []
         for module in objects(reach.owners()):
             for name, buffer in persistent_buffers(module).items() if isinstance(module, torch.nn.Module) else ():

@@ -76,6 +76,10 @@ class Follower:
             self._origins[scheduler] = origin
             self._before.append((scheduler, _position(scheduler)))
 
+    def stepped(self) -> list[LRScheduler]:
+        """Those that have stepped since `catch_up`."""
+        return [scheduler for scheduler, before in self._before if _position(scheduler) != before]
+
     def steps_taken(self) -> list[int]:
         """By each scheduler, since `catch_up`."""
         return [_position(scheduler) - before for scheduler, before in self._before]

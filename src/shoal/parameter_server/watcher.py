@@ -43,6 +43,31 @@ class Watcher(Observer):
             )
 
 
+@final
+class Options:
+    """The options of a call's optimizers, as they were before it."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self._before = [(node, [_options_of(group) for group in node.get().param_groups]) for node in optimizers]
+
+    def check_unchanged(self, schedulers: list[LRScheduler]) -> None:
+        """Puts back what the function has changed, and raises. What `schedulers` have set reaches every worker."""
+        for node, groups in self._before:
+            if any(scheduler.optimizer is node.get() for scheduler in schedulers):
+                continue
+            for group, before in zip(node.get().param_groups, groups, strict=False):
+                if changed := [name for name, value in _options_of(group).items() if value != before.get(name, value)]:
+                    group.update({name: before[name] for name in changed})
+                    raise RuntimeError(
+                        f"The function changed {changed[0]!r} in `{node.name}.param_groups`, and only its own worker "
+                        "would see that. Step a scheduler, such as LambdaLR, or set it on the coordinator."
+                    )
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if isinstance(value, float | int | tuple)}
+
+
 def _is_harmless(node: Node, keys: list[Any]) -> bool:
     if isinstance(target := node.get(), LRScheduler):  # One that a module holds is not kept in step.
         return can_follow(target) and node.scope is Scope.CAPTURED

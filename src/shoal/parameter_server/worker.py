@@ -19,7 +19,7 @@ from shoal.parameter_server.outpost import Holdings, Outpost
 from shoal.parameter_server.schedulers import Follower
 from shoal.parameter_server.servers import Job, Servers
 from shoal.parameter_server.shards import Counts
-from shoal.parameter_server.watcher import Watcher
+from shoal.parameter_server.watcher import Options, Watcher
 from shoal.remote import values
 from shoal.remote.output import forwarding_output
 from shoal.remote.server import Peer, Service, extend_search_path
@@ -151,10 +151,12 @@ class Session(Service):
             committed, owed = self._resumption
             self._follower.catch_up(schedulers, owed)
             with torch_internals.no_torch_function():
-                self._store.begin(call, committed, self._holdings_in(reach))
+                self._store.begin(call, committed, holdings := self._holdings_in(reach))
+            options = Options(holdings.optimizers)
             scope.state.cached_reads = None if cached is None else {id(read[0]): read for read in cached}
             outcome, reply = Outcome.DONE, self._run(seeds, fn, args, kwargs)
             self._receiver.graph.walk(reach.roots, self._watcher)
+            options.check_unchanged(self._follower.stepped())
         except (Exception, SystemExit) as error:
             error.add_note(f"Raised on {self._assignment.name}.")
             outcome, self._failed_generation = Outcome.FAILED, generation

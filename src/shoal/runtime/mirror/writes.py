@@ -148,7 +148,7 @@ def stamp(gradient: torch.Tensor | None) -> Stamp:
 def is_as_stamped(gradient: torch.Tensor | None, earlier: Stamp) -> bool:
     """Whether `gradient` is the tensor that was stamped, and has not been written since."""
     if gradient is None or earlier is None:
-        return gradient is earlier
+        return gradient is None and earlier is None
     if id(gradient) != earlier[0]:
         return False
     if type(gradient) is not torch.Tensor and is_sharded(gradient):
