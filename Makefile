@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv/peers/bin
 TWO_AT_A_TIME := -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-gpu lint bench compare
+.PHONY: demo test test-full test-gpu lint docs bench compare
 
 demo: .venv/ready
 	$(BIN)/shoal demo
@@ -25,6 +25,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/python docs/make_api.py
 
 bench: .venv/ready
 	$(BIN)/shoal bench

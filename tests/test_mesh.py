@@ -18,8 +18,8 @@ from shoal.testing import Combination, strategies
 ACROSS_TASKS = Combination(
     "mesh_2_tasks", lambda: shoal.MeshStrategy(mesh={"shard": 2}, device="cpu"), cluster={"worker": 2}
 )
-OTHERS = slow(MODEL, BATCH_AND_SHARD, mesh(batch=2, model=2), mesh(shard=3), ACROSS_TASKS)
-everywhere = strategies(SHARD, BOTH, *OTHERS, *MESHES_ON_A_GPU)
+OTHERS = slow(MODEL, BATCH_AND_SHARD, mesh(batch=2, model=2), mesh(shard=3))
+everywhere = strategies(SHARD, BOTH, ACROSS_TASKS, *OTHERS, *MESHES_ON_A_GPU)
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise", "tokens": "rowwise", "head": "colwise_gathered"}
 
 

@@ -53,7 +53,7 @@ def demo(
         str | None,
         _either_spelling(
             "distribution_strategy",
-            "off, default, one_device, mirrored, multi_worker_mirrored or central_storage. "
+            "Any name that the factory takes, such as off, one_device, central_storage or mesh. "
             "By default mirrored, or multi_worker_mirrored in a cluster.",
         ),
     ] = None,

@@ -14,17 +14,21 @@ class ClusterResolver(ABC):
     """Says which cluster this process belongs to, and which task it is. Shoal's own read the environment when built."""
 
     @abstractmethod
-    def task(self) -> Task: ...
+    def task(self) -> Task:
+        """The cluster and this process's place in it. It is all that a subclass has to give."""
 
     def cluster_spec(self) -> ClusterSpec:
+        """Every task's address."""
         return self.task().cluster
 
     @property
     def task_type(self) -> str | None:
+        """This task's job, or None outside the cluster."""
         return self.task().type
 
     @property
     def task_id(self) -> int | None:
+        """This task's index in its job."""
         return None if self.task_type is None else self.task().index
 
     def __repr__(self) -> str:

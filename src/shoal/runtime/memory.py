@@ -32,12 +32,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a storage, a dtype, a shape and strides say everything about the tensor's values."""
     return tensor.layout is torch.strided and not (
-        tensor.is_quantized
+        torch_internals.intercepts_operators(tensor)  # First, since such a tensor may refuse the other questions.
+        or tensor.is_quantized
         or tensor.is_nested
         or tensor.is_meta
         or tensor.is_conj()
         or tensor.is_neg()
-        or torch_internals.intercepts_operators(tensor)
     )
 
 

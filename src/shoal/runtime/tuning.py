@@ -51,7 +51,7 @@ def unshare_threads(client: object) -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A block that makes very many objects and keeps them. Searching them for garbage would take a third of its time."""
+    """A block that makes and keeps very many objects. Searching them for garbage would take a third of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
