@@ -67,7 +67,10 @@ def entry(name, obj):
 def page():
     names = {name: getattr(module, name) for module in (shoal, testing) for name in module.__all__}
     definitions = {name: obj for name, obj in names.items() if inspect.isclass(obj) or inspect.isfunction(obj)}
-    parts = ["# API reference", "`make docs` writes this page from the docstrings. The other pages name a few more, such as the test combinations."]
+    parts = [
+        "# API reference",
+        "`make docs` writes this page from the docstrings.",
+    ]
     for area, packages in AREAS.items():
         parts.append(f"## {area}")
         for name, obj in definitions.items():

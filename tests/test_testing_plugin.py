@@ -155,3 +155,23 @@ def test_unrelated_run_imports_no_torch(tmp_path):
     )
     finished = subprocess.run([sys.executable, "-m", "pytest", *PLUGIN], cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in finished.stdout, finished.stdout
+
+
+def test_a_crowded_machine_ends_what_the_next_file_does_not_need(tmp_path):
+    (tmp_path / "test_a.py").write_text(
+        "import os, pathlib\nfrom shoal.testing import strategies\nlent = {}\n"
+        "@strategies('one_device_strategy', 'mirrored_strategy_with_one_cpu')\n"
+        "def test_local(strategy): lent[type(strategy).__name__] = strategy\n"
+        f"@strategies('{CLUSTER}')\n"
+        "def test_pool(strategy): pathlib.Path(f'{os.getpid()}.pid').touch()\n"
+    )
+    (tmp_path / "test_b.py").write_text(
+        "import pathlib, psutil, pytest\nfrom shoal.testing import strategies\nfrom test_a import lent\n"
+        "@strategies('one_device_strategy')\ndef test_later(strategy):\n"
+        "    assert strategy is lent['OneDeviceStrategy']\n"
+        "    pytest.raises(RuntimeError, lent['MirroredStrategy'].run, int).match('closed')\n"
+        "    assert [psutil.pid_exists(int(path.stem)) for path in pathlib.Path().glob('*.pid')] == [False] * 2\n"
+    )
+    (tmp_path / "conftest.py").write_text("from shoal.testing import plugin\nplugin._CROWDED_FROM = 0\n")
+    status, shown = run_pytest(tmp_path, "test_a.py", "test_b.py", "--deselect=bodies.py")
+    assert (status, "4 passed" in shown) == (0, True), shown

@@ -150,7 +150,7 @@ def bench(
         list[str] | None, typer.Option(help="For training: tiny, wide, cnn, lm, rec or deep. By default all but deep.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times each contender takes its turn.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 1.0,
+    seconds: Annotated[float, typer.Option(min=0, help="About how long a turn lasts.")] = 0.5,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results to this file.")] = None,
     chart: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Draw the results of steps, all_reduce and calls in this file.")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from shoal.testing.pools import Pools
     from shoal.testing.stock import Stock
 
+_CROWDED_FROM = 50
+
 
 @final
 class Resources:
@@ -24,6 +26,7 @@ class Resources:
     def __init__(self) -> None:
         self.is_in_task = False
         self.closing = ExitStack()
+        self._file: object = None
 
     @cached_property
     def stock(self) -> "Stock":
@@ -38,6 +41,19 @@ class Resources:
 
         self.closing.callback((pools := Pools()).close)
         return pools
+
+    def make_room(self, item: pytest.Item) -> None:
+        """Once half of the memory is in use, ends what the item's file does not need. Each process holds PyTorch."""
+        holders = [vars(self)[name] for name in ("stock", "pools") if name in vars(self)]
+        if holders and item.path != self._file and not self.is_in_task:
+            import psutil
+
+            self._file = item.path
+            if psutil.virtual_memory().percent > _CROWDED_FROM:
+                tests = (test for test in item.session.items if test.path == item.path)
+                needed = {one.key for test in tests for one in combinations_of(test)}
+                for holder in holders:
+                    holder.close(sparing=needed)
 
 
 RESOURCES = pytest.StashKey[Resources]()
@@ -91,6 +107,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """Strategies are built before any fixture, so that no fixture's patches become a part of one."""
+    item.config.stash[RESOURCES].make_room(item)
     combinations = combinations_of(item)
     if len(clusters := [one for one in combinations if one.cluster is not None]) > 1:
         pytest.fail(f"A test can run in one cluster, and this has {clusters}. Split the test.", pytrace=False)

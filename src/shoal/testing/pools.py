@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -51,8 +51,8 @@ class Pools:
             if combination.key not in self._pools:
                 pool.close()
 
-    def close(self) -> None:
-        for key in list(self._pools):
+    def close(self, sparing: Set[object] = frozenset()) -> None:
+        for key in self._pools.keys() - sparing:
             self._stop(key)
 
     def _stop(self, key: object) -> None:

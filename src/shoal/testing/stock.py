@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, final
@@ -20,6 +20,7 @@ class Stock:
 
     def __init__(self) -> None:
         self._strategies: dict[object, Strategy] = {}
+        self._on_loan: list[object] = []
 
     def get(self, combination: Combination) -> Strategy:
         """Builds the strategy at first use."""
@@ -34,6 +35,7 @@ class Stock:
     def lend(self, combination: Combination) -> Iterator[Strategy]:
         """For one test, after which this process's settings are put back."""
         strategy = self.get(combination)
+        self._on_loan.append(combination.key)
         try:
             with _restoring_settings(), ExitStack() as patches:
                 if combination.mode == "compile":
@@ -42,6 +44,7 @@ class Stock:
                 if combination.finish is not None:
                     combination.finish(strategy)
         finally:
+            self._on_loan.remove(combination.key)
             if combination.cluster is None:  # A pool checks its tasks together, and only if none has failed.
                 try:
                     self.check(combination)
@@ -52,9 +55,10 @@ class Stock:
         """Raises unless the strategy can run a step. Its replicas forget what they have compiled."""
         self.get(combination).run(_forget_compiled if combination.mode == "compile" else _do_nothing)
 
-    def close(self) -> None:
-        while self._strategies:
-            self._strategies.popitem()[1].close()
+    def close(self, sparing: Set[object] | None = None) -> None:
+        """If it is `sparing` any, it also spares those that fixtures of a wide scope still hold."""
+        for key in self._strategies.keys() - (set() if sparing is None else {*sparing, *self._on_loan}):
+            self._strategies.pop(key).close()
 
 
 def compiles_steps(strategy: Strategy) -> bool:

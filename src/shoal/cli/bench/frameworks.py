@@ -34,7 +34,7 @@ def _on_fabric(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Prep
 
     _describe_the_group()
     strategy = lightning_fabric.strategies.DDPStrategy(**TUNED_DDP)
-    fabric = lightning_fabric.Fabric("cpu", strategy, dist.get_world_size())
+    fabric = lightning_fabric.Fabric(accelerator="cpu", strategy=strategy, devices=dist.get_world_size())
     fabric.launch()
     model, optimizer = fabric.setup(model, optimizer)
     return model, optimizer, fabric.backward
