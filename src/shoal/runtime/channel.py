@@ -1,7 +1,7 @@
 """Messages on a pipe."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,13 +36,15 @@ class Channel:
             head += struct.pack(f"<{len(blobs)}Q", *map(len, blobs))
         self._pipe.write((head + body, *blobs))
 
-    def receive(self) -> Message:
-        """Waits for the next message."""
+    def receive(self, before_blobs: Callable[[int], None] | None = None) -> Message:
+        """Waits for the next message. `before_blobs` is told its kind before memory is allocated for any."""
         kind, length, count = _HEADER.unpack(self._read(_HEADER.size))
         if not count:
             return Message(kind, self._read(length), ())
         sizes = struct.unpack(f"<{count}Q", self._read(8 * count))
         body = self._read(length)
+        if before_blobs is not None:
+            before_blobs(kind)
         try:
             blobs = [torch.UntypedStorage(size) for size in sizes]
         except RuntimeError:

@@ -73,7 +73,7 @@ class Heap:
         self._settled_size: int | None = 0
         self._next_check = 0.0
         self._pause = _CHECK_EVERY
-        self._tuned = False
+        self._tuned = self._is_sparing = False
 
     def begin_step(self) -> None:
         """Large blocks come from the heap until `end_step`. The script's own are still mapped and returned."""
@@ -83,9 +83,16 @@ class Heap:
                 self._tuned = True
             _glibc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
             _glibc.mallopt(_MMAP_MAX, 0)
+        self._is_sparing = False
+
+    def expect_input(self) -> None:
+        """The next step's batch can have the pages of the last one's, unless that step spared memory."""
+        if not self._is_sparing:
+            self.begin_step()
 
     def spare_memory(self) -> None:
         """Until the next `begin_step`, large blocks go back at once. In the heap, their holes can double the peak."""
+        self._is_sparing = True
         if _glibc is not None:
             _glibc.mallopt(_MMAP_THRESHOLD, _SPARING_MMAP_THRESHOLD)
             _glibc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)

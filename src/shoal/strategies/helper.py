@@ -92,13 +92,17 @@ class Helper:
     def _next_call(self) -> Message:
         """Obeys orders until one is a call, or calls one off."""
         while True:
-            message = self._channel.receive()
+            message = self._channel.receive(self._before_blobs)
             if message.kind in (Order.CALL, Order.ABORT):
                 return message
             try:
                 self._obey(message)
             except BaseException as error:
                 self._loading_error = self._loading_error or error
+
+    def _before_blobs(self, kind: int) -> None:
+        if kind == Order.CALL:
+            self._heap.expect_input()
 
     def _obey(self, order: Message) -> None:
         has_dropped_much = False
