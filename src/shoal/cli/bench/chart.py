@@ -45,7 +45,7 @@ def _draw_panel(axes: Any, title: str, ratios: dict[str, dict[str, float]], peer
         axes.bar(places, [row[column] - 1 for column in columns], width, 1, label=peer, color=f"C{peers.index(peer)}")
     axes.set_yscale("log")
     axes.set_yticks(_TICKS, [f"{tick:g}x" for tick in _TICKS])
-    axes.set_xticks(range(len(columns)), [column.replace(" mean", "\nmean") for column in columns], fontsize=9)
+    axes.set_xticks(range(len(columns)), [column.replace(" ", "\n") for column in columns], fontsize=9)
     axes.set_title(title, fontsize=10)
     axes.minorticks_off()
     axes.axhline(1, color="black", linewidth=0.8)
