@@ -24,6 +24,7 @@ from torch.nn.utils import parametrize
 import shoal
 from shoal.runtime.mirror.writes import Watch
 from shoal.testing import strategies
+from shoal.torch_internals import CAN_SWAP_MEMORY
 
 GAIN = 1.0
 
@@ -217,7 +218,7 @@ def test_weights_that_were_loaded_by_mapping_a_file(two, tmp_path):
         model = mlp()
         model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
         losses = train(strategy, training_step(model, torch.optim.Adam(model.parameters())), batches())
-        assert not Watch.of(model[2].weight.untyped_storage()).is_foreign
+        assert not (CAN_SWAP_MEMORY and Watch.of(model[2].weight.untyped_storage()).is_foreign)
         return losses, model
 
     assert_like_plain(two, script)

@@ -11,6 +11,7 @@ from torch import nn
 import shoal
 from shoal.cluster.devices import DeviceName
 from shoal.testing import strategies
+from shoal.torch_internals import CAN_SWAP_MEMORY
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,12 @@ def private_bytes(address):
     raise AssertionError(address)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
+stores_weights = pytest.mark.skipif(
+    sys.platform != "linux" or not CAN_SWAP_MEMORY, reason="Needs /proc, and a PyTorch that can move a storage."
+)
+
+
+@stores_weights
 @strategies(MIRRORED_2, CENTRAL_2)
 def test_large_weights_and_their_state_exist_once(strategy):
     model = mlp()
@@ -122,7 +128,7 @@ def test_large_weights_and_their_state_exist_once(strategy):
     assert private_bytes(optimizer.state[model[2].weight]["exp_avg"].data_ptr()) == (0, True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
+@stores_weights
 @strategies(CENTRAL_2, slow(CENTRAL_3))
 def test_central_storage_keeps_every_weight_once(strategy):
     layer = nn.Linear(2, 2)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import platform
 import statistics
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from shoal.runtime.waiting import usable_cores
 
 def run_and_report(settings: Settings, json_path: Path | None, chart_path: Path | None) -> None:
     """Runs the suites, and reports each as it ends."""
-    console = Console()
+    console = Console(width=None if sys.stdout.isatty() else 200)  # A log has room for whole rows.
     machine = {"platform": platform.platform(), "cores": usable_cores(), "torch": str(torch.__version__)}
     console.print(f"{machine['cores']} cores. Medians of {settings.rounds} rounds, ± half their range.")
     tables = []
