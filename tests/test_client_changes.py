@@ -211,6 +211,14 @@ def test_registry_that_a_library_fills_as_a_model_is_built(two):
     assert on_each(two, lambda: nn.modules.module._EXTRA[str(type(model))]) == ["entry"] * 2
 
 
+def test_model_that_its_own_pickling_changes(two):
+    def script(strategy):
+        model = torch.fx.symbolic_trace(mlp())
+        return train(strategy, training_step(model, torch.optim.Adam(model.parameters())), batches()), model
+
+    assert_like_plain(two, script)
+
+
 def test_weights_that_were_loaded_by_mapping_a_file(two, tmp_path):
     torch.save(mlp().state_dict(), tmp_path / "weights")
 

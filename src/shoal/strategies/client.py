@@ -164,6 +164,8 @@ class Client:
             copies, cached = self._check_out_variables(me.inventory(reach))
             with _ConnectionGuard():
                 has_new_objects = self._send_update(reach)
+                if has_new_objects and reach.regions:  # Pickling can change a module: torch.fx recompiles its own.
+                    self._send_update(reach := self._scan(me, roots))
             place = partial(_ToDevice, self._device) if self._has_accelerators else _as_it_is
             encoded = [self._sender.encode((part(rank, place), copies[rank], cached), reach) for rank in of_helpers]
             return reach, copies, encoded, has_new_objects
