@@ -1,7 +1,7 @@
 """Run by a Python that has TensorFlow or JAX: a contender on two CPU replicas, which answers as `contenders` does.
 
 It reads PyTorch's weights and batches from a file. Its step is compiled whole, and is written on the framework's own
-operators, since that is faster than Keras or Flax.
+operators, with no Keras or Flax.
 """
 
 import itertools
